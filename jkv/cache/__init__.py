@@ -1,0 +1,1 @@
+"""Page pool, page tables, prefix index, and the host and disk tiers."""

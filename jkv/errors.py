@@ -1,0 +1,35 @@
+"""Every error that jkv raises on purpose."""
+
+
+class Error(Exception):
+    """Base class. `retryable` says whether the same call may succeed later."""
+
+    retryable = False
+
+
+class InvalidRequest(Error, ValueError):
+    """The request is wrong; the engine and other requests are unharmed."""
+
+
+class InvalidConfig(Error, ValueError):
+    """An option or a configuration file is wrong, or the model does not fit under it."""
+
+
+class ModelError(Error):
+    """The checkpoint cannot be found, read or run."""
+
+
+class GenerationError(Error):
+    """One request failed while it ran, for example on non-finite logits."""
+
+
+class Overloaded(Error):
+    """A queue or quota is full."""
+
+    retryable = True
+
+
+class Unavailable(Error):
+    """The engine is closed, draining, dead or out of reach."""
+
+    retryable = True

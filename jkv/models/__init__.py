@@ -1,0 +1,1 @@
+"""One Flax decoder, a short description per family, and checkpoint reading and writing."""

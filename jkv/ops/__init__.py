@@ -1,0 +1,1 @@
+"""Picks each op's kernel for the device."""

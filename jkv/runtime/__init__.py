@@ -1,0 +1,1 @@
+"""The jitted step, its buckets, page arrays, mesh and sampling."""

@@ -1,0 +1,1 @@
+"""Sequences, admission, preemption, forks, beams and proposers."""

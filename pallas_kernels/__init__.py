@@ -1,0 +1,1 @@
+"""jkv's device kernels, each beside its plain JAX reference. Internal: this is no public API."""

@@ -1,0 +1,1 @@
+"""Ragged paged attention: one op for decode, prefill chunks and mixed steps."""

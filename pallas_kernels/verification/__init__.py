@@ -1,0 +1,1 @@
+"""Speculative verification: which drafted tokens stand, and the token after them."""

@@ -1,0 +1,13 @@
+"""Keeps JAX on the CPU and off the network, before anything imports it."""
+
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v5e-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_LOG_DIR="disabled",
+    )
