@@ -1,0 +1,250 @@
+"""Conversions between `jkv.v1` messages and jkv's own types, in both directions."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import grpc
+
+from jkv.errors import Error, GenerationError, InvalidConfig, InvalidRequest, Overloaded, Unavailable
+from jkv.params import SamplingParams
+from jkv.results import Chunk, Output, Result, TopLogprobs
+from jkv.v1 import inference_pb2 as pb
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+"""Text, token ids or chat messages."""
+
+# With 20 alternatives a token takes under 300 bytes, and a character at most 4.
+PIECE_TOKENS = 4096
+PIECE_CHARACTERS = 2**18
+
+
+class Aborted(Error):
+    """An `Abort` call ended the request."""
+
+
+class Unauthenticated(InvalidConfig):
+    """The API key is missing or unknown."""
+
+
+_CODES: dict[type[Error], grpc.StatusCode] = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    Aborted: grpc.StatusCode.CANCELLED,
+    GenerationError: grpc.StatusCode.INTERNAL,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items()} | {grpc.StatusCode.DEADLINE_EXCEEDED: Unavailable}
+_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
+
+
+def status_code(error: Error) -> grpc.StatusCode:
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)
+
+
+def error_from_status(code: grpc.StatusCode, message: str) -> Error:
+    # gRPC reports an oversized message with the code of a full queue, but no retry will help.
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
+        return InvalidRequest(message)
+    return _ERRORS[code](message) if code in _ERRORS else Error(f"{code.name}: {message}")
+
+
+def error_to_proto(error: Error) -> pb.Error:
+    return pb.Error(code=status_code(error).value[0], message=str(error), retryable=error.retryable)
+
+
+def error_from_proto(message: pb.Error) -> Error:
+    error = error_from_status(_BY_NUMBER.get(message.code, grpc.StatusCode.UNKNOWN), message.message)
+    error.retryable = message.retryable
+    return error
+
+
+@contextmanager
+def _encoding(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{what} cannot be sent: {str(error)[:200]}") from None
+
+
+def prompt_to_proto(prompt: Prompt) -> pb.Prompt:
+    with _encoding("the prompt"):
+        if isinstance(prompt, str):
+            return pb.Prompt(text=prompt)
+        items: list[Any] = list(prompt)
+        if items and isinstance(items[0], Mapping):
+            return pb.Prompt(chat=pb.Chat(messages=[pb.ChatMessage(**turn) for turn in items]))
+        return pb.Prompt(token_ids=pb.TokenIds(ids=items))
+
+
+def prompt_from_proto(message: pb.Prompt) -> str | list[int] | list[dict[str, str]]:
+    match message.WhichOneof("kind"):
+        case "text":
+            return message.text
+        case "token_ids":
+            return list(message.token_ids.ids)
+        case "chat":
+            return [{"role": turn.role, "content": turn.content} for turn in message.chat.messages]
+    raise InvalidRequest("the prompt needs text, token_ids or chat")
+
+
+def params_to_proto(params: SamplingParams) -> pb.SamplingParams:
+    values = {name: getattr(params, name) for name in params.model_fields_set}
+    with _encoding("the sampling parameters"):
+        if isinstance(params.json_schema, dict):
+            values["json_schema"] = json.dumps(params.json_schema)
+        if params.seed is not None:
+            values["seed"] = params.seed % 2**64
+        for name in ("top_k", "max_tokens"):
+            if values.get(name):
+                values[name] = min(values[name], 2**63 - 1)
+        return pb.SamplingParams(**values)
+
+
+def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
+    values = {field.name: value for field, value in message.ListFields()}
+    for name, plain in (("logit_bias", dict), ("stop", tuple), ("stop_token_ids", tuple), ("choices", tuple)):
+        if name in values:
+            values[name] = plain(values[name])
+    return SamplingParams(**values)
+
+
+def _logprobs(values: Sequence[Any] | None, part: slice) -> pb.Logprobs | None:
+    return None if values is None else pb.Logprobs(values=values[part])
+
+
+def _top(positions: Sequence[Any] | None, part: slice) -> pb.TopLogprobs | None:
+    if positions is None:
+        return None
+    return pb.TopLogprobs(
+        positions=[pb.Alternatives(token_ids=top.keys(), logprobs=top.values()) for top in positions[part]]
+    )
+
+
+def _prompt_pieces(result: Result) -> Iterator[pb.Result]:
+    for start in range(0, len(result.prompt_token_ids), PIECE_TOKENS):
+        scored = slice(max(start, 1), start + PIECE_TOKENS)
+        yield pb.Result(
+            prompt_token_ids=result.prompt_token_ids[start : start + PIECE_TOKENS],
+            prompt_logprobs=_logprobs(result.prompt_logprobs, scored),
+            prompt_top_logprobs=_top(result.prompt_top_logprobs, scored),
+        )
+
+
+def _output_pieces(output: Output | Chunk) -> Iterator[pb.Result]:
+    last = max((len(output.token_ids) - 1) // PIECE_TOKENS, (len(output.text) - 1) // PIECE_CHARACTERS, 0)
+    for i in range(last + 1):
+        part = slice(i * PIECE_TOKENS, (i + 1) * PIECE_TOKENS)
+        piece = pb.Output(
+            index=output.index,
+            text=output.text[i * PIECE_CHARACTERS : (i + 1) * PIECE_CHARACTERS],
+            token_ids=output.token_ids[part],
+            finish_reason=output.finish_reason if i == last else None,
+            logprobs=_logprobs(output.logprobs, part),
+            top_logprobs=_top(output.top_logprobs, part),
+        )
+        yield pb.Result(outputs=[piece])
+
+
+def _ending(result: Result, outputs: Sequence[Output | Chunk]) -> list[pb.Result]:
+    """The prompt, `outputs` and the usage, in few messages of at most about 3 MiB."""
+    messages, size = [pb.Result()], 0
+    for piece in (*_prompt_pieces(result), *(piece for out in outputs for piece in _output_pieces(out))):
+        size += piece.ByteSize()
+        if size > 3 * 2**20:
+            messages.append(pb.Result())
+            size = piece.ByteSize()
+        messages[-1].MergeFrom(piece)
+    usage = result.usage
+    messages[-1].usage.prompt_tokens = usage.prompt_tokens
+    messages[-1].usage.completion_tokens = usage.completion_tokens
+    messages[-1].usage.cached_tokens = usage.cached_tokens
+    return messages
+
+
+def result_to_pieces(result: Result) -> list[pb.Result]:
+    """A result as messages that a default client accepts; nearly always one."""
+    return _ending(result, result.outputs)
+
+
+def chunk_to_pieces(chunk: Chunk) -> list[pb.Result]:
+    """A chunk as messages that a default client accepts. The last chunk also carries the prompt."""
+    return list(_output_pieces(chunk)) if chunk.result is None else _ending(chunk.result, [chunk])
+
+
+def result_to_proto(result: Result) -> pb.Result:
+    """A result as one message, however large."""
+    pieces = result_to_pieces(result)
+    if len(pieces) == 1 and len(pieces[0].outputs) == len(result.outputs):
+        return pieces[0]
+    joiner = Joiner()
+    for piece in pieces:
+        joiner.merge(piece)
+    return joiner.message()
+
+
+def _tops_from(message: pb.TopLogprobs) -> list[TopLogprobs]:
+    return [dict(zip(top.token_ids, top.logprobs, strict=True)) for top in message.positions]
+
+
+def _output_fields(message: pb.Output) -> dict[str, Any]:
+    return {
+        "index": message.index,
+        "text": message.text,
+        "token_ids": list(message.token_ids),
+        "finish_reason": message.finish_reason or None,
+        "logprobs": list(message.logprobs.values) if message.HasField("logprobs") else None,
+        "top_logprobs": _tops_from(message.top_logprobs) if message.HasField("top_logprobs") else None,
+    }
+
+
+def result_from_proto(message: pb.Result) -> Result:
+    """A whole result, from `Generate` or from a `Joiner`."""
+    logprobs, tops = message.prompt_logprobs, message.prompt_top_logprobs
+    return Result(
+        prompt_token_ids=list(message.prompt_token_ids),
+        outputs=[Output(**_output_fields(output)) for output in message.outputs],
+        cached_tokens=message.usage.cached_tokens,
+        prompt_logprobs=[None, *logprobs.values] if message.HasField("prompt_logprobs") else None,
+        prompt_top_logprobs=[None, *_tops_from(tops)] if message.HasField("prompt_top_logprobs") else None,
+    )
+
+
+class Joiner:
+    """Joins the pieces of one request's result, from `GenerateStream` or `GenerateBatch`."""
+
+    def __init__(self) -> None:
+        self._whole = pb.Result()
+        self._outputs: dict[int, tuple[pb.Output, list[str]]] = {}
+
+    def merge(self, piece: pb.Result) -> None:
+        self._whole.MergeFrom(piece)
+        del self._whole.outputs[:]
+        for part in piece.outputs:
+            if part.index not in self._outputs:
+                self._outputs[part.index] = pb.Output(), []
+            output, texts = self._outputs[part.index]
+            output.MergeFrom(part)
+            texts.append(part.text)
+
+    def message(self) -> pb.Result:
+        del self._whole.outputs[:]
+        for _, (output, texts) in sorted(self._outputs.items()):
+            output.text = "".join(texts)
+            self._whole.outputs.append(output)
+        return self._whole
+
+    def add(self, piece: pb.Result) -> Result | None:
+        """Takes the next piece. Returns the result after the last."""
+        self.merge(piece)
+        return result_from_proto(self.message()) if piece.HasField("usage") else None
+
+    def chunks(self, piece: pb.Result) -> list[Chunk]:
+        """Takes the next piece and returns its chunks. The last chunk of all has the result."""
+        chunks = [Chunk(**_output_fields(output)) for output in piece.outputs]
+        if result := self.add(piece):
+            chunks[-1] = replace(chunks[-1], result=result)
+        return chunks
