@@ -1,0 +1,157 @@
+"""Finds a model by name, and says what it holds."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import json
+import os
+import re
+import reprlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from jkv.errors import ModelError
+from jkv.models import hub
+from jkv.models.config import ModelConfig
+from jkv.models.families import config_from_dict
+from jkv.models.tensors import READ_BYTES, AnyPath, opened, read_json, weight_files
+
+# In a wheel, then in a source tree.
+_SHAPE_FOLDERS = (Path(__file__).parent / "shapes", Path(__file__).parents[2] / "configs" / "models")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    """Local, with the tokenizer and generation config files."""
+    config: ModelConfig
+    files: tuple[AnyPath, ...] = ()
+    """The safetensors files, which may be remote; none if opened without weights."""
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
+        """Opens a folder, a storage URL or a hub id (`owner/name`, with an optional `@revision`).
+
+        Without `weights`, also a config file or the name of a shipped shape.
+        """
+        name = os.fspath(model)
+        with storage_errors(name):
+            source = _locate(name, weights)
+            if not source.is_dir():
+                if weights:
+                    raise ModelError(f"{name} is a file; pass the folder with config.json and safetensors")
+                return cls(name, _local(source.parent), read_config(source))
+            if not (source / "config.json").exists():
+                raise ModelError(
+                    f"{name} has no config.json. jkv reads transformers checkpoints in safetensors"
+                )
+            config = read_config(source / "config.json")
+            files = weight_files(source) if weights else []
+            if weights and not files:
+                raise hub.no_weights(name, (file.name for file in source.iterdir()))
+            for file in files:
+                if not file.exists():
+                    raise ModelError(f"{name} lacks {file.name}, which its index lists. Download or copy it")
+            return cls(name, _local(source), config, tuple(files))
+
+    def fingerprint(self) -> str:
+        """A hash of the config and the weights' content. Reads the files once, unless they are the hub's."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        parts = [json.loads(self.config.source_json), self.config.num_kv_heads, *map(_sha256, self.files)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def shapes() -> dict[str, Path]:
+    """The shipped config files of well-known models, by name."""
+    folder = next(filter(Path.is_dir, _SHAPE_FOLDERS), _SHAPE_FOLDERS[0])
+    return {file.stem: file for file in sorted(folder.glob("*.json"))}
+
+
+def read_config(file: AnyPath) -> ModelConfig:
+    values = read_json(file)
+    try:
+        return config_from_dict(values)
+    except (ModelError, RecursionError) as error:
+        raise ModelError(f"{file}: {error}") from None
+
+
+def storage_path(name: str | os.PathLike[str]) -> AnyPath:
+    """A local path, or for a URL an `etils.epath` one. `file://` takes the second route to a local folder."""
+    name = os.fspath(name)
+    if "://" not in name:
+        return Path(os.path.expanduser(name))
+    if not name.startswith(("gs://", "s3://", "az://", "file://")):
+        raise ModelError(f"{name} is not a storage URL (gs://, s3://, az://). A hub id looks like owner/name")
+    from etils import epath
+
+    return epath.Path(name.removeprefix("file://"))
+
+
+@contextlib.contextmanager
+def storage_errors(name: object) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ModelError(
+            f"{name} needs its storage driver (gcsfs for gs://, s3fs for s3://): {error}"
+        ) from error
+    except OSError as error:
+        raise ModelError(f"cannot use {name}: {error}") from error
+
+
+def _locate(name: str, weights: bool) -> AnyPath:
+    path = storage_path(name)
+    if name and path.exists():
+        return path
+    if name in shapes():
+        if weights:
+            raise ModelError(
+                f"{name} is only a shape, for `jkv plan`. Pass a hub id or a folder with weights"
+            )
+        return shapes()[name]
+    match = hub.HUB_ID.fullmatch(name)
+    if not match or ".." in name or name.endswith(".json"):
+        raise ModelError(
+            f"{reprlib.repr(name) if len(name) > 500 else repr(name)} does not exist, and is no hub id"
+        )
+    try:
+        return hub.snapshot(match["repo"], match["revision"] or "main", weights=weights)
+    except ModelError as error:
+        if weights or "/" in name:
+            raise
+        raise ModelError(f"{error}. The shipped shapes are {', '.join(shapes())}") from error
+
+
+def _local(folder: AnyPath) -> Path:
+    if isinstance(folder, Path):
+        return folder
+    copy = Path(tempfile.mkdtemp(prefix="jkv-model-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    for name in ("config.json", *hub.TEXT_FILES):
+        if (folder / name).exists():
+            (copy / name).write_bytes((folder / name).read_bytes())
+    return copy
+
+
+def _sha256(file: AnyPath) -> str:
+    if isinstance(file, Path) and file.is_symlink():
+        # The hub cache names a blob by its SHA-256, which holds unless it was written to after being linked.
+        blob = file.resolve()
+        named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+        if named and blob.stat().st_mtime_ns <= file.lstat().st_mtime_ns:
+            return blob.name
+    digest = hashlib.sha256()
+    with opened(file) as stream:
+        while chunk := stream.read(READ_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,33 @@
+"""What a family states about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jkv.models.config import ModelConfig
+from jkv.models.fields import Fields
+
+ATTENTION = ("q", "k", "v", "o")
+MLP = ("gate", "up", "down")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    architecture: str
+    """The class that transformers loads."""
+    read: Callable[[Fields], dict[str, Any]]
+    """From config.json to the fields of a `ModelConfig`."""
+    prefixes: tuple[str, ...]
+    """What may start the name of any tensor but the head. The first is written."""
+    modules: Mapping[str, str]
+    """The stored module of each parameter outside the layers; `layers` names the list of them."""
+    layer_modules: Callable[[ModelConfig], Mapping[str, str]]
+    """The same within a layer. Where q, k and v name one module, it holds all three."""
+    fused_by_group: bool = False
+    """Fused rows run queries, key, value for each KV head in turn, not all queries first."""
+    transposed: bool = False
+    """Matrices are stored [in, out]."""
+    unused: str = r"rotary_emb\.inv_freq$"
+    """A pattern for stored tensors that are no parameters of the language model."""
+    kv_head_keys: Callable[[ModelConfig], dict[str, Any] | None] = lambda config: None
+    """The config.json entries that tell transformers this KV-head count, if any can."""
