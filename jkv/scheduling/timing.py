@@ -1,0 +1,28 @@
+"""A running estimate of how long a step takes, by its number of tokens."""
+
+import math
+
+import numpy as np
+
+
+class StepTimes:
+    def __init__(self) -> None:
+        self._points: dict[int, tuple[float, float]] = {}
+
+    def record(self, tokens: int, seconds: float) -> None:
+        size_class = round(2 * math.log2(tokens))
+        old_tokens, old_seconds = self._points.get(size_class, (tokens, seconds))
+        # A stall says nothing about the next step, so one sample can only move the estimate so far.
+        seconds = min(seconds, 2 * old_seconds)
+        self._points[size_class] = 0.75 * old_tokens + 0.25 * tokens, 0.75 * old_seconds + 0.25 * seconds
+
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def estimate(self, tokens: np.ndarray | int) -> np.ndarray:
+        """Seconds; zero until something was measured. Beyond the largest step, tokens cost half its average."""
+        if not self._points:
+            return np.zeros_like(tokens, float)
+        sizes, seconds = np.array(sorted(self._points.values())).T
+        seconds = np.minimum.accumulate(seconds[::-1])[::-1]
+        return np.interp(tokens, sizes, seconds) + np.maximum(tokens - sizes[-1], 0) * seconds[-1] / sizes[-1] / 2
