@@ -52,7 +52,7 @@ def random_lengths(seed, page_size, *, count=5, max_queries=20, max_len=100):
 
 
 def random_case(seed, heads, scoring="causal", *, lengths=None, dtype=None, **buckets):
-    """`scoring` is a key of SCORINGS or a Scoring. Activations default to bfloat16, unless pages are float32."""
+    """`scoring` is a key of SCORINGS or a Scoring. `dtype` defaults to bfloat16, or float32 pages'."""
     if isinstance(scoring, str):
         scoring = Scoring(heads.dim**-0.5, **SCORINGS[scoring])
     dtype = dtype or (jnp.float32 if heads.format.bits == 32 else jnp.bfloat16)

@@ -90,7 +90,7 @@ def attention_case(
     tokens: int | None = None,
     seqs: int | None = None,
 ) -> AttentionCase:
-    """Padding is NaN, and so are the pages that stale table entries name. `tokens` and `seqs` are the buckets."""
+    """Padding is NaN, as are the pages that stale entries name. `tokens` and `seqs` are the buckets."""
     rng, size = np.random.default_rng(seed), heads.page_size
     batch = shuffled_batch(rng, lengths, size, seqs or _round_up(len(lengths) + 1, 8))
     table: Any = batch.table

@@ -45,7 +45,7 @@ class Target:
         return f"{self.chip.name}-{self.count}"
 
     def devices(self) -> list[Any]:
-        """Devices that compile and cannot run. Lower for them under `use_abstract_mesh`, as Pallas asks it."""
+        """Devices that compile and cannot run. Pallas needs `use_abstract_mesh` to lower for them."""
         from jax.experimental import topologies
 
         try:

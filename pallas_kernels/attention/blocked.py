@@ -27,7 +27,7 @@ class _QueryBlocks(NamedTuple):
 
 
 def _unflatten(index: Array, sizes: Array) -> tuple[Array, Array]:
-    """Which of some consecutive runs each index is in, and how far. Past the end, it is beyond the last run."""
+    """Which of some consecutive runs each index is in, and how far. The last run takes any excess."""
     ends = jnp.cumsum(sizes)
     run = jnp.minimum((index[:, None] >= ends).sum(1), len(sizes) - 1)
     return run, index - (ends - sizes)[run]
@@ -52,7 +52,7 @@ def _query_blocks(
 
 
 def _attend_tiles(heads: Heads, scoring: Scoring, q: Array, k: Array, v: Array, seen: Array) -> Partial:
-    """q is [tiles, queries, heads, dim], k and v [tiles, kv_heads, keys, dim], seen [tiles, queries, keys]."""
+    """q: [tiles, queries, heads, dim]; k, v: [tiles, kv_heads, keys, dim]; seen: [tiles, queries, keys]."""
     exact = {
         "precision": "highest" if q.dtype == jnp.float32 else None,
         "preferred_element_type": jnp.float32,
@@ -72,7 +72,7 @@ def _attend_tiles(heads: Heads, scoring: Scoring, q: Array, k: Array, v: Array, 
 
 
 def _merge_tiles(block: Array, tiles: Partial) -> Partial:
-    """Gives each tile the result of all tiles of its query block. A scatter-add's order would vary on a GPU."""
+    """Gives each tile the result of all tiles of its query block, in a fixed order, unlike a scatter-add."""
     out, lse = tiles
     sound = jnp.isfinite(out).all(-1)  # NaN travels in the log-sum-exp, which stays inside the block
     out, lse = jnp.where(sound[..., None], out, 0), jnp.where(sound, lse, jnp.nan)
