@@ -1,0 +1,255 @@
+// Ragged paged attention. A task is some queries of one sequence and KV head over a range of keys. It walks
+// the keys in blocks with a running softmax; the query heads of a group are rows of the same products.
+#include "pages.h"
+#include "threads.h"
+#include "tile.h"
+
+namespace {
+
+constexpr int kTaskRows = 48, kBlockStrips = 8, kBlockKeys = kBlockStrips * kPanel;
+constexpr int kSplitKeys = 256;  // a shorter range is not worth a task of its own
+
+// Scoring in pallas_kernels/attention/interface.py. A soft cap or stride of 0 is none.
+struct Scoring {
+  float scale, soft_cap;
+  long window, stride, start, stop;
+
+  long begin(long query) const { return stride ? start : greater(start, query - window + 1); }
+  long end(long query) const { return lesser(stop, query + 1); }
+
+  // Bit i is set if the query sees key `first + i`, for i below `count`.
+  Word visible(long query, long first, int count) const {
+    auto below = [&](long key) { return (Word{1} << lesser<long>(greater(key - first, 0L), count)) - 1; };
+    Word seen = ~below(query - window + 1);
+    if (stride)
+      for (long i = (stride - first % stride) % stride; i < count; i += stride) seen |= 1 << i;
+    return seen & below(end(query)) & ~below(start);
+  }
+};
+
+struct Task {
+  const int* table;
+  int head, token, tokens;
+  long position;    // of the first query
+  long begin, end;  // keys
+  int parts;        // how many tasks, from this one on, share these queries; 0 in all but the first
+  float* partial;   // where one of several parts leaves each row's output and log-sum-exp
+};
+
+struct Block {
+  int strips;
+  const Word* words[kBlockStrips];
+  Word any[kBlockStrips];  // the keys that some query sees
+  Word seen[kBlockStrips][kTaskRows];
+};
+
+struct Attention {
+  Pool pool;
+  Scoring scoring;
+  int group;
+  const float* queries;
+  float *out, *lse;
+
+  long index(const Task& task, int row) const {
+    return ((task.token + row / group) * pool.kv_heads + task.head) * group + row % group;
+  }
+
+  // Collects the next strips that some query sees, and advances `key`. Other pages may be stale.
+  void next_block(const Task& task, long& key, Block& block) const {
+    for (block.strips = 0; key < task.end && block.strips < kBlockStrips;) {
+      const int column = int(key) / pool.page_size, offset = int(key) % pool.page_size;
+      const int count = lesser(kPanel, pool.page_size - offset), s = block.strips;
+      block.any[s] = 0;
+      for (int t = 0; t < task.tokens; t++)
+        block.any[s] |= block.seen[s][t] = scoring.visible(task.position + t, key, count);
+      key += count;
+      if (!block.any[s]) continue;
+      const long page = lesser<long>(greater(task.table[column], 0), pool.pages - 1);
+      block.words[block.strips++] = pool.strip(page, task.head, offset / kPanel);
+    }
+  }
+
+  // A copy of a strip's values with unseen tokens zeroed, since a zero weight would not hide NaN.
+  const Word* seen_values(const Word* values, Word seen, Word* copy) const {
+    const int depth = kPanel / per_word(pool.format);
+    for (int row = 0; row < depth; row++) {
+      Word keep = -(seen >> row & 1);
+      if (pool.format == kBfloat16) keep = (seen >> 2 * row & 1) * 0xffff | (seen >> 2 * row & 2) * 0x7fff8000;
+      for (long at = row * kPanel; at < pool.half; at += depth * kPanel)
+        UNROLL for (int c = 0; c < kPanel; c += kLanes) store(copy + at + c, load<Words>(values + at + c) & keep);
+    }
+    return copy;
+  }
+
+  // Turns one row's products into weights, and rescales what it has summed so far to the new peak.
+  void softmax(const Block& block, int token, float* scores, float& peak, float* total, float* sums) const {
+    const bool scales = scaled(pool.format);
+    const long key_scales = 2 * pool.half, value_scales = key_scales + kPanel;
+    const float cap = scoring.soft_cap;
+    Floats top = splat(peak);
+    for (int s = 0; s < block.strips; s++)
+      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+        Floats x = load(scores + s * kPanel + c);
+        if (scales) x *= load(block.words[s] + key_scales + c);
+        if (cap) x = cap * tanh(x / cap);
+        if (block.seen[s][token] != 0xffff) x = lanes_of(block.seen[s][token] >> c) ? x : splat(-kInfinity);
+        store(scores + s * kPanel + c, x);
+        top = greater(top, x);
+      }
+    const float new_peak = largest(top), shift = new_peak == -kInfinity ? 0 : new_peak;
+    Floats running = load(total);
+    if (new_peak != peak) {
+      const Floats decay = exp_negative(splat(peak - shift));
+      running *= decay;
+      for (int c = 0; c < pool.padded_dim; c += kLanes) store(sums + c, load(sums + c) * decay);
+      peak = new_peak;
+    }
+    for (int s = 0; s < block.strips; s++)
+      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+        Floats weight = exp_negative(load(scores + s * kPanel + c) - shift);
+        running += weight;
+        if (scales) weight = weight == 0 ? weight : weight * load(block.words[s] + value_scales + c);
+        store(scores + s * kPanel + c, weight);
+      }
+    store(total, running);
+  }
+
+  void run(const Task& task) const {
+    const int rows = task.tokens * group, dim = pool.dim, fields = per_word(pool.format);
+    const int value_panels = pool.padded_dim / kPanel, width = ceil_div(value_panels, kTilePanels) * kTilePanels * kPanel;
+    thread_local Scratch scratch;
+    const long per_row = 2 * width + kPanel + 1;
+    float* scores = scratch.get<float>(kTileRows * kBlockKeys + kBlockStrips * pool.half + rows * per_row);
+    Word* copies = reinterpret_cast<Word*>(scores + kTileRows * kBlockKeys);
+    float* q = scores + kTileRows * kBlockKeys + kBlockStrips * pool.half;
+    float *sums = q + rows * width, *totals = sums + rows * width, *peaks = totals + rows * kPanel;
+
+    memset(q, 0, rows * per_row * sizeof(float));
+    for (int row = 0; row < rows; row++) {
+      const float* from = queries + index(task, row) * dim;
+      for (int c = 0; c < dim; c++) q[row * width + c] = from[c] * scoring.scale;
+      peaks[row] = -kInfinity;
+    }
+
+    Block blocks[2];
+    long key = task.begin;
+    next_block(task, key, blocks[0]);
+    for (int b = 0; blocks[b].strips; b ^= 1) {
+      const Block &block = blocks[b], &next = blocks[b ^ 1];
+      next_block(task, key, blocks[b ^ 1]);
+      // Reading keys prefetches their values, and reading values prefetches the next block's keys.
+      Segment values[kBlockStrips];
+      for (int s = 0; s < block.strips; s++) {
+        values[s] = {block.words[s] + pool.half, s < next.strips ? next.words[s] : block.words[s]};
+        if (scaled(pool.format)) {
+          __builtin_prefetch(block.words[s] + 2 * pool.half);
+          __builtin_prefetch(block.words[s] + 2 * pool.half + kPanel);
+        } else if (block.any[s] != 0xffff) {
+          values[s].words = seen_values(values[s].words, block.any[s], copies + s * pool.half);
+        }
+      }
+      for_row_tiles(rows, [&](int row, int count) {
+        const int span = tile_panels(count), line = kPanel * sizeof(Word);
+        Segment keys = {block.words[0], block.words[0] + pool.half};
+        Tile tile = {q + row * width, width, &keys, 1, pool.half / kPanel, {}, line, nullptr, kBlockKeys, false};
+        for (int s = 0; s < block.strips; s += span) {
+          for (int p = 0; p < span; p++) tile.offsets[p] = block.words[lesser(s + p, block.strips - 1)] - keys.words;
+          tile.out = scores + s * kPanel;
+          multiply(pool.format, count, tile);
+        }
+        for (int r = row; r < row + count; r++)
+          softmax(block, r / group, scores + (r - row) * kBlockKeys, peaks[r], totals + r * kPanel, sums + r * width);
+        tile = {scores, kBlockKeys, values, block.strips, kPanel / fields, {}, line, nullptr, width, true};
+        for (int panel = 0; panel < value_panels; panel += span) {
+          for (int p = 0; p < span; p++) tile.offsets[p] = lesser(panel + p, value_panels - 1) * tile.depth * kPanel;
+          tile.out = sums + row * width + panel * kPanel;
+          multiply(pool.format, count, tile);
+        }
+      });
+    }
+
+    for (int row = 0; row < rows; row++) {
+      float* to = task.partial ? task.partial + row * (dim + 1) : out + index(task, row) * dim;
+      const float total = sum(load(totals + row * kPanel)), inverse = total == 0 ? 0 : 1 / total;
+      for (int c = 0; c < dim; c++) to[c] = sums[row * width + c] * inverse;
+      (task.partial ? to[dim] : lse[index(task, row)]) = peaks[row] + __builtin_logf(total);
+    }
+  }
+
+  void merge(const Task* parts) const {
+    const int dim = pool.dim;
+    for (int row = 0; row < parts->tokens * group; row++) {
+      auto part = [&](int p) { return parts[p].partial + row * (dim + 1); };
+      float peak = -kInfinity, total = 0, *to = out + index(*parts, row) * dim;
+      for (int p = 0; p < parts->parts; p++) peak = greater(peak, part(p)[dim]);
+      if (peak == -kInfinity) peak = 0;
+      memset(to, 0, dim * sizeof(float));
+      for (int p = 0; p < parts->parts; p++) {
+        const float weight = __builtin_expf(part(p)[dim] - peak);
+        total += weight;
+        for (int c = 0; c < dim; c++) to[c] += weight * part(p)[c];
+      }
+      for (int c = 0; c < dim && total != 0; c++) to[c] /= total;
+      lse[index(*parts, row)] = peak + __builtin_logf(total);
+    }
+  }
+};
+
+// In: pool, queries, then the fields of Ragged. Out: output, log-sum-exp. Settings: Pool's, then Scoring's.
+void attend(Call call) {
+  const Buffer queries = call.in(1), table = call.in(2);
+  const Pool pool(call.in(0), call, queries.dim(2));
+  const Scoring scoring = {float(call.setting(2)), float(call.setting(3)), long(call.setting(4)),
+                           long(call.setting(5)),  long(call.setting(6)),  long(call.setting(7))};
+  const int heads = queries.dim(1), group = heads / pool.kv_heads, task_tokens = greater(kTaskRows / group, 1);
+  const Attention attention = {pool, scoring, group, queries.as<float>(), call.out(0).as<float>(), call.out(1).as<float>()};
+  const int *table_row = call.in(3).as<int>(), *query_start = call.in(4).as<int>(), *kv_len = call.in(5).as<int>();
+  const int sequences = lesser<long>(greater(*call.in(6).as<int>(), 0), call.in(3).dim(0));
+  auto start = [&](int s) { return int(lesser<long>(greater(query_start[s], 0), queries.dim(0))); };
+
+  auto for_tasks = [&](auto visit) {
+    for (int s = 0; s < sequences; s++) {
+      const int* pages = table.as<int>() + lesser<long>(greater(table_row[s], 0), table.dim(0) - 1) * table.dim(1);
+      for (int head = 0; head < pool.kv_heads; head++)
+        for (int token = start(s); token < start(s + 1); token += task_tokens) {
+          const int tokens = lesser(task_tokens, start(s + 1) - token);
+          const long position = kv_len[s] - (start(s + 1) - token);
+          const long begin = scoring.begin(position) / pool.page_size * pool.page_size;
+          const long end = lesser(scoring.end(position + tokens - 1), table.dim(1) * pool.page_size);
+          visit(Task{pages, head, token, tokens, position, begin, greater(begin, end), 1, nullptr});
+        }
+    }
+  };
+  // A task that holds much of the work is split by keys, so that one sequence or one head fills every thread.
+  auto cost = [](const Task& task) { return task.tokens * (task.end - task.begin); };
+  long total_cost = 1, count = 0;
+  for_tasks([&](const Task& task) { total_cost += cost(task), count++; });
+  const long shares = thread_count > 1 ? 4 * thread_count : 0, partial_size = task_tokens * group * (pool.dim + 1);
+  thread_local Scratch task_memory, partial_memory;
+  Task* tasks = task_memory.get<Task>(count + shares);
+  float* partial = partial_memory.get<float>(2 * shares * partial_size);
+  count = 0;
+  for_tasks([&](const Task& whole) {
+    const long keys = whole.end - whole.begin, pages = ceil_div(keys, pool.page_size);
+    const long parts = greater(1L, lesser(ceil_div(cost(whole) * shares, total_cost), keys / kSplitKeys));
+    for (long p = 0; p < parts; p++) {
+      Task& task = tasks[count++] = whole;
+      task.begin = whole.begin + pages * p / parts * pool.page_size;
+      task.end = lesser(whole.end, whole.begin + pages * (p + 1) / parts * pool.page_size);
+      task.parts = p ? 0 : parts;
+      if (parts > 1) task.partial = partial, partial += partial_size;
+    }
+  });
+
+  parallel_for(count, [&](long i) { attention.run(tasks[i]); });
+  for (long i = 0; i < count; i++)
+    if (tasks[i].parts > 1) attention.merge(tasks + i);
+  // Padding gets zeros, because whatever was there could be denormal and slow down the ops that follow.
+  const long live = start(sequences) * long{heads}, padding = queries.dim(0) * heads - live;
+  memset(attention.out + live * pool.dim, 0, padding * pool.dim * sizeof(float));
+  memset(attention.lse + live, 0, padding * sizeof(float));
+}
+
+}  // namespace
+
+HANDLER(attend)

@@ -1,0 +1,89 @@
+"""Compiles the C++ sources into a shared library, once for each source, compiler, processor and jaxlib."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+_FLAGS = (
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"),
+    *("-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-shared", "-pthread"),
+)
+
+
+class BuildError(Exception):
+    """Why there is no library."""
+
+
+def build() -> Path:
+    """The library's path. Processes that ask at once wait for one of them to compile it."""
+    command = compiler_command()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jkv" / "kernels"
+    library = cache / f"{_key(command)}.so"
+    if library.exists():
+        return library
+    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(cache / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            logger.info("Compiling the CPU kernels, once")
+            with tempfile.TemporaryDirectory(dir=cache) as folder:
+                partial = Path(folder) / library.name
+                _compile(command, partial)
+                partial.replace(library)
+    return library
+
+
+def compiler_command() -> list[str]:
+    """The compiler and its flags. `CXXFLAGS` come last, so that they win."""
+    names = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
+    native = ["-march=native"] if platform.machine() == "x86_64" else []  # every 64-bit Arm has NEON
+    for name in names:
+        program, *arguments = shlex.split(name)
+        if path := shutil.which(program):
+            return [path, *arguments, *_FLAGS, *native, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    raise BuildError(
+        f"no C++ compiler was found (tried {', '.join(names)}); install g++ or clang, or set CXX"
+    )
+
+
+def _compile(command: list[str], library: Path) -> None:
+    sources = sorted(SOURCES.glob("*.cc"))
+    done = subprocess.run(
+        [*command, "-I", jax.ffi.include_dir(), *sources, "-o", library],
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode or not library.exists():
+        raise BuildError(f"{command[0]} failed: {done.stderr.strip()[:1000]}")
+
+
+def _key(command: list[str]) -> str:
+    compiler = os.stat(command[0])
+    facts = command, compiler.st_size, compiler.st_mtime_ns, _processor(), jaxlib.__version__
+    digest = hashlib.sha256(repr(facts).encode())
+    for source in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _processor() -> str:
+    """The instruction set, since machines may share a home directory."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line for line in lines if line.startswith("flags")), platform.machine())
+    except OSError:
+        return platform.machine()

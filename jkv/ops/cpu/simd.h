@@ -1,0 +1,73 @@
+// The vector types, in GCC and Clang's portable extensions. Nothing else knows the instruction set.
+#pragma once
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(__AVX__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 24;
+#else
+constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+
+using Word = uint32_t;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef Word Words __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+
+template <class V = Floats> INLINE V load(const void* from) {
+  V v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+template <class V> INLINE void store(void* to, V v) { memcpy(to, &v, sizeof v); }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+INLINE Floats with_sign(Floats x, Words sign) { return (Floats)((Words)x | (sign & 0x80000000)); }
+
+template <class Combine> INLINE float reduce(Floats v, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, v);
+  UNROLL for (int half = kLanes / 2; half; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+  return lanes[0];
+}
+INLINE float sum(Floats v) { return reduce(v, [](float a, float b) { return a + b; }); }
+INLINE float largest(Floats v) { return reduce(v, greater<float>); }
+
+// True in lane i where bit i is set.
+INLINE Ints lanes_of(Word bits) {
+  static const Word kBit[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  return (load<Words>(kBit) & bits) != 0;
+}
+
+// Adding this leaves the nearest integer, ties to even, in the low bits of a float.
+constexpr float kRounder = 0x1.8p23f;
+
+// exp(x) for x <= 0. Tiny results become 0, because denormals are slow. NaN stays NaN.
+INLINE Floats exp_negative(Floats x) {
+  Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = splat(1.f / 720);
+  series = ((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
+  series = ((series * r + 0.5f) * r + 1.f) * r + 1.f;
+  return x < -60.f ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
+}
+
+INLINE Floats tanh(Floats x) {
+  Floats e = exp_negative(-2.f * magnitude(x)), s = x * x;
+  // Near 0 the quotient cancels, so the series takes over.
+  Floats series = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  return s < 0.0625f ? series : with_sign((1.f - e) / (1.f + e), (Words)x);
+}

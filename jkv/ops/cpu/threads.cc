@@ -1,0 +1,119 @@
+// A step makes hundreds of calls of tens of microseconds each, so workers spin between calls. The caller
+// works too and takes over the share of any worker that has not turned up, so a busy machine costs no stall.
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <time.h>
+
+#include <atomic>
+#include <cstdlib>
+
+int thread_count = 1;
+
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr long kSpinNanoseconds = 20'000, kYieldNanoseconds = 500'000;
+
+struct alignas(64) Share {
+  std::atomic<long> next;
+  long end;
+};
+
+struct {
+  Share shares[kMaxThreads];
+  void (*run)(const void*, long);
+  const void* context;
+  int threads = 1;
+  long calls = 0;
+  alignas(64) std::atomic<long> open{0};  // the number of the call that workers may join, or 0
+  alignas(64) std::atomic<int> joined{0};
+  alignas(64) std::atomic<int> asleep{0};
+  std::atomic<bool> taken{false};
+  pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+} pool;
+
+long now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000L + time.tv_nsec;
+}
+
+// Spins, then yields the core to whoever wants it, then gives up.
+template <class Ready> bool wait_briefly(Ready ready) {
+  for (long start = now(); !ready();) {
+    long waited = now() - start;
+    if (waited > kYieldNanoseconds) return false;
+    if (waited > kSpinNanoseconds) sched_yield();
+  }
+  return true;
+}
+
+void work(int thread) {
+  for (int i = 0; i < pool.threads; i++) {
+    Share& share = pool.shares[(thread + i) % pool.threads];
+    for (long task; share.next < share.end && (task = share.next++) < share.end;) pool.run(pool.context, task);
+  }
+}
+
+void* worker(void* thread) {
+  for (long done = 0, call = 0;; done = call) {
+    auto called = [&] { return (call = pool.open) != 0 && call != done; };
+    if (!wait_briefly(called)) {
+      pthread_mutex_lock(&pool.mutex);
+      for (pool.asleep++; !called();) pthread_cond_wait(&pool.wake, &pool.mutex);
+      pool.asleep--;
+      pthread_mutex_unlock(&pool.mutex);
+    }
+    pool.joined++;
+    if (pool.open == call) work(reinterpret_cast<long>(thread));
+    pool.joined--;
+  }
+}
+
+void start_workers() {
+  for (pthread_t id; pool.threads < thread_count && pool.threads < kMaxThreads; pool.threads++) {
+    if (pthread_create(&id, nullptr, worker, reinterpret_cast<void*>(long{pool.threads}))) break;
+    pthread_detach(id);
+  }
+}
+
+}  // namespace
+
+void run_tasks(long count, void (*run)(const void*, long), const void* context) {
+  // Several devices or engines may call at once. One gets the workers and the others work alone.
+  if (count < 2 || thread_count < 2 || pool.taken.exchange(true)) {
+    for (long task = 0; task < count; task++) run(context, task);
+    return;
+  }
+  if (pool.calls == 0) start_workers();
+  pool.run = run;
+  pool.context = context;
+  for (int i = 0; i < pool.threads; i++) {
+    pool.shares[i].next.store(count * i / pool.threads, std::memory_order_relaxed);
+    pool.shares[i].end = count * (i + 1) / pool.threads;
+  }
+  pool.open = ++pool.calls;
+  if (pool.asleep) {
+    pthread_mutex_lock(&pool.mutex);
+    pthread_mutex_unlock(&pool.mutex);
+    pthread_cond_broadcast(&pool.wake);
+  }
+  work(0);
+  pool.open = 0;
+  const timespec nap = {0, 50'000};
+  while (!wait_briefly([] { return pool.joined == 0; })) nanosleep(&nap, nullptr);
+  pool.taken = false;
+}
+
+void* Scratch::reserve(long bytes) {
+  if (bytes > bytes_) {
+    free(data_);
+    if (posix_memalign(&data_, 64, bytes_ = bytes)) abort();
+  }
+  return data_;
+}
+
+Scratch::~Scratch() { free(data_); }
