@@ -4,7 +4,26 @@ The names in `__all__` are the public API. They load on first use, so a client n
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jkv.errors import Error as Error
+    from jkv.errors import GenerationError as GenerationError
+    from jkv.errors import InvalidConfig as InvalidConfig
+    from jkv.errors import InvalidRequest as InvalidRequest
+    from jkv.errors import ModelError as ModelError
+    from jkv.errors import Overloaded as Overloaded
+    from jkv.errors import Unavailable as Unavailable
+    from jkv.frontend.async_llm import AsyncLLM as AsyncLLM
+    from jkv.frontend.llm import LLM as LLM
+    from jkv.options import EngineOptions as EngineOptions
+    from jkv.params import SamplingParams as SamplingParams
+    from jkv.results import Chunk as Chunk
+    from jkv.results import Output as Output
+    from jkv.results import Result as Result
+    from jkv.results import Usage as Usage
+    from jkv.service.client import AsyncClient as AsyncClient
+    from jkv.service.client import Client as Client
 
 _HOMES = {
     "EngineOptions": "jkv.options",

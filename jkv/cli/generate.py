@@ -1,0 +1,58 @@
+"""`jkv generate`."""
+
+import dataclasses
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from jkv.cli.output import print_json, print_stream
+from jkv.errors import InvalidRequest
+from jkv.frontend.llm import LLM
+from jkv.frontend.requests import Prompt
+from jkv.options import DEFAULT_MODEL, EngineOptions
+from jkv.params import SamplingParams
+from jkv.userfiles import MAX_LINE_CHARS, read_text
+
+
+def run(
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    model: str = DEFAULT_MODEL,
+    system: str | None = None,
+    raw: bool = False,
+    json: bool = False,
+    params: SamplingParams,
+    options: EngineOptions,
+) -> None:
+    """Stream the answer to one prompt.
+
+    Parameters
+    ----------
+    prompt
+        The prompt, or - to read it from standard input.
+    model
+        A hub id or a folder.
+    system
+        A system message to put before the prompt.
+    raw
+        Continue the prompt as it is. A model with no chat template always does.
+    json
+        Print the whole result as JSON. Asking for logprobs does too.
+    """
+    text = read_text("-", max_chars=MAX_LINE_CHARS) if prompt == "-" else prompt
+    if not text:
+        raise InvalidRequest("the prompt is empty")
+    if raw and system is not None:
+        raise InvalidRequest("--system needs the chat template, so it cannot be combined with --raw")
+    with LLM(model, **options.model_dump(exclude_unset=True)) as llm:
+        request: Prompt = text
+        if system is not None:
+            request = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        elif not raw and llm.info()["has_chat_template"]:
+            request = [{"role": "user", "content": text}]
+        if json or params.logprobs is not None or params.prompt_logprobs is not None:
+            [result] = llm.generate(request, params)
+            print_json(dataclasses.asdict(result) | {"usage": result.usage})
+        else:
+            print_stream(llm.stream(request, params))

@@ -1,0 +1,152 @@
+"""The one way in: every front end builds its requests here, so nothing unchecked reaches the engine."""
+
+import hashlib
+import itertools
+import json
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jkv.errors import InvalidRequest
+from jkv.messages import EngineInfo, Request
+from jkv.params import SamplingParams
+from jkv.text.chat import ChatTemplate, Message
+from jkv.text.grammar import grammar_for
+from jkv.text.tokenizer import Tokenizer
+
+MAX_PRIORITY = 2**31 - 1
+
+Prompt = str | Sequence[int] | Sequence[Message]
+"""Text, token ids or chat messages."""
+
+_ids = itertools.count(1)
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def as_list(prompts: Any) -> list[Any]:
+    """One prompt or several, as several."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    is_one = bool(items) and (isinstance(items[0], Mapping) or not isinstance(items[0], Iterable))
+    return [items] if is_one else items
+
+
+class RequestBuilder:
+    """Tokenizes, applies defaults and validates against one engine's limits. Thread-safe."""
+
+    def __init__(self, info: EngineInfo) -> None:
+        self.info = info
+        self.tokenizer = Tokenizer(info.folder)
+        self.template = ChatTemplate(self.tokenizer)
+
+    def build(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, owner: str = "", priority: int = 0
+    ) -> Request:
+        """`owner` names who is asking: different owners never share cached prefixes."""
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequest(f"params must be a SamplingParams, not a {type(params).__name__}")
+        if not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
+            raise InvalidRequest(f"priority must be an integer within ±{MAX_PRIORITY}")
+        self._check_params(params)
+        token_ids = self.prompt_ids(prompt)
+        max_tokens = self._output_room(len(token_ids), params)
+        # Special tokens leave no text, so a stop string that names one stops on its id.
+        stops = {*params.stop_token_ids, *map(self.tokenizer.special_tokens.get, params.stop)}
+        stops.update(() if params.ignore_eos else self.info.eos_token_ids)
+        if params.top_k > self.info.vocab_size:
+            params = params.replace(top_k=0)
+        if params.seed and params.seed >= 2**64:
+            params = params.replace(seed=params.seed % 2**64)
+        identity = json.dumps([owner, params.cache_salt]).encode()
+        return Request(
+            id=next(_ids),
+            prompt=token_ids,
+            params=params,
+            max_tokens=max_tokens,
+            stop_token_ids=frozenset(i for i in stops if i is not None and i < self.info.vocab_size),
+            salt=hashlib.sha256(identity).digest() if owner or params.cache_salt else b"",
+            priority=priority,
+            grammar=grammar_for(params),
+        )
+
+    def prompt_ids(self, prompt: Prompt, *, add_generation_prompt: bool = True) -> list[int]:
+        """A prompt's ids: at least one, all valid, and no more than the context holds."""
+        if isinstance(prompt, str):
+            self._refuse_huge(prompt)
+            token_ids = self.tokenizer.encode(prompt) if prompt else []
+        elif is_chat(prompt):
+            pieces = self.template.render(prompt, add_generation_prompt=add_generation_prompt)  # type: ignore[arg-type]
+            self._check_length(len(pieces) - 1)
+            self._refuse_huge("".join(pieces))
+            token_ids = self.template.encode(pieces)
+        elif isinstance(prompt, bytes | Mapping | set) or not hasattr(prompt, "__len__"):
+            raise InvalidRequest(
+                f"a prompt is text, a list of token ids or a list of messages, not a {type(prompt).__name__}"
+            )
+        else:
+            token_ids = prompt  # type: ignore[assignment]
+        if not len(token_ids):
+            raise InvalidRequest("the prompt is empty")
+        self._check_length(len(token_ids))
+        return self.valid_ids(token_ids, "the prompt")
+
+    def continuation_ids(self, continuation: str | Sequence[int]) -> list[int]:
+        if isinstance(continuation, str):
+            self._refuse_huge(continuation)
+            continuation = self.tokenizer.encode_continuation(continuation)
+        if not (token_ids := self.valid_ids(continuation, "the continuation")):
+            raise InvalidRequest("the continuation is empty")
+        return token_ids
+
+    def valid_ids(self, values: Any, where: str) -> list[int]:
+        """A checked copy, in plain ints."""
+        try:
+            token_ids = list(map(operator.index, values))
+        except TypeError:
+            token_ids = None
+        if token_ids is None or isinstance(values, bytes) or bool in set(map(type, values)):
+            raise InvalidRequest(f"{where} must be a list of integer token ids")
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self.info.vocab_size:
+            bad = next(i for i in token_ids if not 0 <= i < self.info.vocab_size)
+            shown = bad if bad.bit_length() < 128 else "of over 38 digits"
+            raise InvalidRequest(
+                f"{where} has token id {shown}; ids run from 0 to {self.info.vocab_size - 1}"
+            )
+        return token_ids
+
+    def _check_params(self, params: SamplingParams) -> None:
+        self.valid_ids(params.stop_token_ids, "stop_token_ids")
+        self.valid_ids(params.logit_bias, "logit_bias")
+        if params.stop:
+            self.tokenizer.require_text()
+        if params.beam_width > max(1, self.info.max_beam_width):
+            raise InvalidRequest(
+                f"beam_width is {params.beam_width}; this engine runs at most {self.info.max_beam_width} beams"
+            )
+        if params.beam_width > 1 and params.max_tokens == 0:
+            raise InvalidRequest("beam_width cannot be combined with max_tokens 0")
+
+    def _output_room(self, prompt_tokens: int, params: SamplingParams) -> int:
+        room = self.info.max_model_len - prompt_tokens
+        if room < (needed := max(params.min_tokens, params.max_tokens != 0)):
+            raise InvalidRequest(
+                f"the prompt has {prompt_tokens} tokens, which leaves no room for {needed:d} more "
+                f"under max_model_len ({self.info.max_model_len})"
+            )
+        return room if params.max_tokens is None else min(room, params.max_tokens)
+
+    def _check_length(self, count: int) -> None:
+        if count > self.info.max_model_len:
+            raise InvalidRequest(f"the prompt has {count} tokens; max_model_len is {self.info.max_model_len}")
+
+    def _refuse_huge(self, text: str) -> None:
+        if self.tokenizer.surely_exceeds(text, self.info.max_model_len):
+            raise InvalidRequest(
+                f"the prompt has {len(text)} characters, more than fit in max_model_len "
+                f"({self.info.max_model_len} tokens)"
+            )

@@ -1,0 +1,51 @@
+"""Turns generated tokens into text as they arrive, up to the first stop string."""
+
+import codecs
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from jkv.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """The text of one sample. The pieces it returns are whole characters, and never part of a stop string.
+
+    It works on each token's bytes, so the text does not depend on how the tokens were grouped.
+    """
+
+    __slots__ = ("_held", "_partial", "_stops", "_tokenizer", "stopped")
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._stops = sorted(stops)
+        self._partial = b""  # the start of a character
+        self._held = ""  # text that may turn out to start a stop string
+        self.stopped = False
+
+    def add(self, token_ids: Sequence[int], *, may_stop: bool = True) -> str:
+        """The text that these tokens release. With stop strings, add one token at a time."""
+        data = self._partial + self._tokenizer.output_bytes(token_ids)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        if not self._stops:
+            return text
+        seen, text = len(self._held), self._held + text
+        if may_stop:
+            # Only a match that ends in the new text counts.
+            starts = [text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops if stop in text]
+            if (start := min((s for s in starts if s >= 0), default=None)) is not None:
+                self.stopped, self._held, self._partial = True, "", b""
+                return text[:start]
+        safe = next((i for i in range(len(text)) if self._starts_a_stop(text[i:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        """Releases what was held back."""
+        text = self._held + self._partial.decode(errors="replace")
+        self._held, self._partial = "", b""
+        return text
+
+    def _starts_a_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -1,0 +1,139 @@
+"""A checkpoint's tokenizer."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from jkv.errors import InvalidRequest
+from jkv.text import files
+
+_SLICE = 2**15  # characters
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level tokenizers spell printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def check_text(text: str, what: str) -> None:
+    """Refuses a string that is not Unicode text, as JSON escapes and command lines can produce."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"{what} is not valid Unicode: character {error.start} is a lone surrogate"
+        ) from None
+
+
+class Tokenizer:
+    """Converts between text and token ids. Thread-safe.
+
+    A checkpoint without tokenizer files still runs on token ids: `has_text` is then false.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self.settings = files.read_json(self.folder / "special_tokens_map.json")
+        self.settings |= files.read_json(self.folder / "tokenizer_config.json")
+        config = files.read_json(self.folder / "config.json")
+        configs = [files.read_json(self.folder / "generation_config.json"), config]
+        configs.append(config.get("text_config") or {})
+        eos = [each.get("eos_token_id") for each in configs]
+
+        pipeline = files.load_pipeline(self.folder, self.settings)
+        self.has_text = pipeline is not None
+        self.special_tokens: dict[str, int] = {}
+        if self.has_text:
+            decoder = pipeline.decoder.__getstate__() if pipeline.decoder else b""
+            self._byte_level, self._byte_fallback = b"ByteLevel" in decoder, b"ByteFallback" in decoder
+            self._codec = codec = files.make_codec(pipeline)
+            added = getattr(codec, "added_tokens", None)
+            added = codec.get_added_tokens_decoder() if added is None else added
+            self.special_tokens = {token.content: i for i, token in added.items() if token.special}
+            self.vocab_size: int = max(codec.get_vocab_size(), max(added, default=0) + 1)
+            if text := files.named_tokens(self.settings).get("eos_token"):
+                eos.append(codec.token_to_id(text))
+        else:
+            self.vocab_size = configs[2].get("vocab_size") or config.get("vocab_size", 0)
+
+        ids = (i for value in eos for i in (value if isinstance(value, list) else [value]))
+        self.eos_token_ids: tuple[int, ...] = tuple(
+            dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < self.vocab_size)
+        )
+        self._special_ids = frozenset(self.special_tokens.values())
+        self._output_bytes = cache(lambda i: b"" if i in self._special_ids else self.token_bytes(i))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self.require_text()
+        check_text(text, "the text")
+        if len(text) < 1024:
+            return self._codec.encode(text, add_special_tokens=add_special_tokens).ids
+        # Only the batch form releases the GIL in every version.
+        return self._codec.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text that follows other text, so without the space SentencePiece puts in front."""
+        ids = self.encode(text, add_special_tokens=False)
+        if ids and self.token_bytes(ids[0]).startswith(b" "):
+            anchor = self.encode("\n", add_special_tokens=False)
+            anchored = self.encode("\n" + text, add_special_tokens=False)
+            if (
+                self.token_bytes(anchor[0] if anchor else ids[0]) != b"\n"
+                and anchored[: len(anchor)] == anchor
+            ):
+                return anchored[len(anchor) :]
+        return ids
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether text is clearly over `limit` tokens. The work grows with the limit, not with the text."""
+        if len(text) <= max(_SLICE, limit):
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            # A cut can add a few tokens, hence the allowance.
+            count += len(self.encode(text[start : start + _SLICE], add_special_tokens=False)) - 16
+            if count > limit:
+                return True
+        return False
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The inverse of `encode`. For text that continues a prompt, see `output_bytes`."""
+        self.require_text()
+        return self._codec.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character."""
+        token = self._codec.id_to_token(token_id) if self.has_text else None
+        if token is None:
+            return b""
+        if token_id in self._special_ids:
+            return token.encode()
+        if self._byte_level:
+            spelled = all(char in _BYTE_OF for char in token)  # added tokens are plain text
+            return bytes(_BYTE_OF[char] for char in token) if spelled else token.encode()
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes([int(match[1], 16)])
+        # Decoders trim the start of a text, so look at what a second copy adds.
+        return self.decode([token_id] * 2)[len(self.decode([token_id])) :].encode()
+
+    def output_bytes(self, token_ids: Iterable[int]) -> bytes:
+        """Generated tokens as UTF-8, without special tokens."""
+        return b"".join(map(self._output_bytes, token_ids))
+
+    def vocab_digest(self) -> str:
+        """Equal for two models exactly when they have the same real tokens under the same ids."""
+        vocab = sorted(self._codec.get_vocab().items()) if self.has_text else self.vocab_size
+        return hashlib.sha256(json.dumps(vocab).encode()).hexdigest()
+
+    def require_text(self) -> None:
+        if not self.has_text:
+            raise InvalidRequest(
+                "this model has no tokenizer.json, so it takes only token ids; "
+                "transformers' AutoTokenizer.save_pretrained writes the file"
+            )

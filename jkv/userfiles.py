@@ -1,0 +1,149 @@
+"""The one place that reads users' files, as editors and shells save them.
+
+UTF-8, UTF-16 and UTF-32 are read with or without a byte-order mark, with any line ending. Errors name the
+file and the line.
+"""
+
+import codecs
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+from jkv.errors import InvalidConfig
+
+MAX_LINE_CHARS = 2**24
+MAX_CONFIG_CHARS = 2**20
+
+File = str | os.PathLike[str]
+"""A path, or "-" for standard input."""
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose mark it starts with
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_BOM = "\ufeff"
+# Undecodable bytes become a lone surrogate, which no valid text holds, so that one bad line spoils no other.
+_UNDECODABLE = "\udfff"
+codecs.register_error("jkv-mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+_BAD_TEXT = "it is not valid UTF-8 or UTF-16 text; save the file as UTF-8"
+_SUSPECT = re.compile(f"[{_UNDECODABLE}\0]")
+
+
+class Line(NamedTuple):
+    """A non-blank line of a JSONL file. If `error` is set, it says why there is no `value`."""
+
+    number: int  # from 1, counting blank lines too
+    value: Any
+    error: str | None = None
+    text: str = ""  # without its ending; empty for a line that is too long or not text
+
+
+def read_text(path: File, *, max_chars: int | None = None) -> str:
+    """A whole file, with "\\n" line endings."""
+    with _open(path) as file:
+        text = file.read(-1 if max_chars is None else max_chars + 1)
+    if max_chars is not None and len(text) > max_chars:
+        raise InvalidConfig(f"{path} has more than {max_chars} characters")
+    _check(path, text, 1)
+    return text
+
+
+def iter_text(path: File, *, chars: int = 2**16) -> Iterator[str]:
+    """`read_text` in flat memory. Pieces end at a line's end unless the line is very long."""
+    with _open(path) as file:
+        line = 1
+        while piece := file.read(chars):
+            piece += "" if piece.endswith("\n") else file.readline(chars)
+            _check(path, piece, line)
+            line += piece.count("\n")
+            yield piece
+
+
+def iter_jsonl(path: File, *, max_chars: int = MAX_LINE_CHARS) -> Iterator[Line]:
+    """Each non-blank line, in flat memory. A bad line is reported in its place and the rest follow."""
+    with _open(path) as file:
+        for number, text in enumerate(iter(lambda: file.readline(max_chars + 1), ""), 1):
+            if len(text) > max_chars and not text.endswith("\n"):
+                while (rest := file.readline(2**16)) and not rest.endswith("\n"):
+                    pass
+                yield Line(number, None, f"the line has more than {max_chars} characters")
+            elif _UNDECODABLE in text:
+                yield Line(number, None, _BAD_TEXT)
+            elif text := text.lstrip(_BOM).strip():  # joined files have a mark at each seam
+                yield _parse_line(number, text)
+
+
+def read_jsonl(path: File) -> Iterator[tuple[int, Any]]:
+    """Line numbers and values, for callers to whom a bad line is fatal."""
+    for line in iter_jsonl(path):
+        if line.error:
+            raise InvalidConfig(f"{path}, line {line.number}: {line.error}")
+        yield line.number, line.value
+
+
+def read_toml(path: File) -> dict[str, Any]:
+    text = read_text(path, max_chars=MAX_CONFIG_CHARS)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InvalidConfig(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidConfig(f"{path} is not valid TOML: {error}") from None
+
+
+def _parse_line(number: int, text: str) -> Line:
+    try:
+        return Line(number, json.loads(text), None, text)
+    except RecursionError:
+        reason = "it is nested too deeply"
+    except json.JSONDecodeError as error:
+        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except ValueError:
+        reason = "a number has too many digits"
+    return Line(number, None, f"not valid JSON: {reason}", text)
+
+
+def _check(path: File, text: str, first_line: int) -> None:
+    if bad := _SUSPECT.search(text):
+        line = first_line + text.count("\n", 0, bad.start())
+        raise InvalidConfig(f"{path}, line {line}: {_BAD_TEXT}")
+
+
+@contextlib.contextmanager
+def _open(path: File) -> Iterator[TextIO]:
+    try:
+        from_stdin = os.fspath(path) == "-"
+        with open(sys.stdin.fileno() if from_stdin else path, "rb", closefd=not from_stdin) as raw:
+            head = raw.peek(4096)[:4096]
+            encoding = _encoding(head)
+            if head.startswith(mark := _BOM.encode(encoding)):
+                raw.read(len(mark))
+            with io.TextIOWrapper(raw, encoding, errors="jkv-mark") as file:
+                yield file
+    except OSError as error:
+        raise InvalidConfig(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, the zero bytes of ASCII characters give the width and the order away.
+    zeros = [head[lane::4].count(0) for lane in range(4)]
+    units = len(head) // 4
+    if units and zeros[2] + zeros[3] >= 1.9 * units > 2 * zeros[0]:
+        return "utf-32-le"
+    if units and zeros[0] + zeros[1] >= 1.9 * units > 2 * zeros[3]:
+        return "utf-32-be"
+    even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
+    if abs(odd - even) * 100 > len(head) and max(odd, even) > 3 * min(odd, even):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
