@@ -120,10 +120,10 @@ def _attend(
     by_head = by_head.reshape(heads.kv_heads, -1, width)
 
     def buffers(pool: Array) -> Any:
-        shape = 2, blocks.keys // heads.page_size, pool.shape[1], pool.shape[2] // passes
+        shape = 2, blocks.keys // heads.page_size, math.prod(pool.shape[1:-1]), pool.shape[-1] // passes
         return pltpu.VMEM(shape, pool.dtype)
 
-    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
+    in_hbm = pl.BlockSpec(memory_space=pltpu.HBM)
     per_block = pl.BlockSpec((blocks.kv_heads, rows, width), lambda share, block, _: (share, block, 0))
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
@@ -139,6 +139,9 @@ def _attend(
         ],
     )
     items = list_items(scoring, batch, query_blocks, blocks.queries, blocks.keys)
+    resident = pad_to(batch.table, 1, LANES), pages
+    if not interpret:  # or XLA moves whichever of them fits into vector memory, whole, at every step
+        resident = jax.tree.map(lambda x: pltpu.with_memory_space_constraint(x, pltpu.HBM), resident)
     out, lse = pl.pallas_call(
         partial(_kernel, heads, scoring, blocks),
         out_shape=[
@@ -148,7 +151,7 @@ def _attend(
         grid_spec=grid,
         name="jkv_paged_attention",
         **call_options(interpret, "parallel", "arbitrary"),
-    )(items, by_head, pad_to(batch.table, 1, LANES), pages)
+    )(items, by_head, *resident)
 
     value = padded_dim(heads) % LANES  # where a strip is shared, values are its second half
     out = out[..., value : value + heads.dim].reshape(heads.kv_heads, -1, heads.group, heads.dim)

@@ -157,10 +157,12 @@ class Copies:
         def copy(pool: Any, buffer: Any) -> Any:
             width = buffer.shape[-1]
             lanes = pl.ds(0 if width == pool.shape[-1] else pl.multiple_of(self.share * width, LANES), width)
-            source = pool.at[page, :, lanes]
+            source = pool.at[page, :, lanes] if pool.ndim == 3 else pool.at[pl.ds(page, 1), lanes]
             return pltpu.make_async_copy(source, buffer.at[slot, index], self.pages_arrived.at[slot])
 
-        return [copy(*leaves) for leaves in zip(self.pool, self.buffers, strict=True) if leaves[0] is not None]
+        return [
+            copy(*leaves) for leaves in zip(self.pool, self.buffers, strict=True) if leaves[0] is not None
+        ]
 
     def _for_live_pages(self, step: Step, action: Any) -> None:
         _, pages, size, _ = self.buffers.codes.shape

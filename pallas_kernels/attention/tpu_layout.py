@@ -21,7 +21,7 @@ class TpuPages(NamedTuple):
     """A page's scales are the bits of float32 [kv_heads, 2, page_size], padded to whole strips."""
 
     codes: Shaped[Array, "pages page_size lanes"]
-    scales: UInt32[Array, "pages 1 scale_lanes"] | None
+    scales: UInt32[Array, "pages scale_lanes"] | None
 
 
 def padded_dim(heads: Heads) -> int:
@@ -46,7 +46,7 @@ class TpuLayout:
         if not heads.format.scaled:
             return TpuPages(codes, None)
         lanes = round_up(scale_lanes(heads, heads.kv_heads), LANES)
-        return TpuPages(codes, jnp.zeros((num_pages, 1, lanes), jnp.uint32))
+        return TpuPages(codes, jnp.zeros((num_pages, lanes), jnp.uint32))
 
     def write(self, heads: Heads, pages: TpuPages, keys: Array, values: Array, slots: Array) -> TpuPages:
         codes, scales = heads.format.encode(jnp.stack([keys, values], 2))
@@ -64,8 +64,8 @@ class TpuLayout:
         bits = jax.lax.bitcast_convert_type(scales, jnp.uint32).reshape(len(slots), -1)
         bits = pad_to(jnp.repeat(bits, heads.page_size, -1), -1, LANES)
         mine = jnp.arange(bits.shape[-1]) % heads.page_size == offset[:, None]
-        cleared = pages.scales.at[page, 0].min(jnp.where(mine, 0, ~jnp.uint32(0)), mode="drop")
-        return TpuPages(stored, cleared.at[page, 0].max(jnp.where(mine, bits, 0), mode="drop"))
+        cleared = pages.scales.at[page].min(jnp.where(mine, 0, ~jnp.uint32(0)), mode="drop")
+        return TpuPages(stored, cleared.at[page].max(jnp.where(mine, bits, 0), mode="drop"))
 
 
 def load_codes(heads: Heads, ref: Any, head: Array, side: int, dtype: Any) -> Float[Array, "keys lanes"]:
