@@ -38,6 +38,8 @@ _GEMMA = _LLAMA | {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window"
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 24},
+    "ministral": _LLAMA
+    | {"head_dim": 16, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 32},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 10.0},

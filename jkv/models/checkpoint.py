@@ -19,8 +19,8 @@ from pathlib import Path
 from jkv.errors import ModelError
 from jkv.models import hub
 from jkv.models.config import ModelConfig
-from jkv.models.families import config_from_dict
-from jkv.models.tensors import READ_BYTES, AnyPath, opened, read_json, weight_files
+from jkv.models.families import read_config
+from jkv.models.tensors import READ_BYTES, AnyPath, opened, weight_files
 
 # In a wheel, then in a source tree.
 _SHAPE_FOLDERS = (Path(__file__).parent / "shapes", Path(__file__).parents[2] / "configs" / "models")
@@ -75,14 +75,6 @@ def shapes() -> dict[str, Path]:
     """The shipped config files of well-known models, by name."""
     folder = next(filter(Path.is_dir, _SHAPE_FOLDERS), _SHAPE_FOLDERS[0])
     return {file.stem: file for file in sorted(folder.glob("*.json"))}
-
-
-def read_config(file: AnyPath) -> ModelConfig:
-    values = read_json(file)
-    try:
-        return config_from_dict(values)
-    except (ModelError, RecursionError) as error:
-        raise ModelError(f"{file}: {error}") from None
 
 
 def storage_path(name: str | os.PathLike[str]) -> AnyPath:

@@ -8,23 +8,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jkv.errors import ModelError
+from jkv.models.families import read_config
 from jkv.models.tensors import INDEX, WEIGHTS, weight_files
 
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(@(?P<revision>\w[\w./-]{0,200}))?", re.ASCII)
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Everything but weights that a checkpoint carries. No code or pickle is ever fetched.
 TEXT_FILES = (
+    *_VOCABULARIES,
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "tokenizer.model",
-    "vocab.json",
     "merges.txt",
 )
 
@@ -46,7 +46,7 @@ def snapshot(repo: str, revision: str, *, weights: bool) -> Path:
     """The local folder of a hub model. The network is used only when files are missing from it."""
     cached = _cached(repo, revision)
     usable = cached is not None and (not weights or _has_weights(cached))
-    if cached and usable and (not weights or (cached / "tokenizer.json").exists()):
+    if cached and usable and (not weights or any((cached / name).exists() for name in _VOCABULARIES)):
         return cached
     try:
         return _download(repo, revision, weights)
@@ -74,8 +74,6 @@ def _has_weights(folder: Path) -> bool:
 def _download(repo: str, revision: str, weights: bool) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
-
-    from jkv.models.checkpoint import read_config
 
     def fetch(name: str, revision: str) -> Path | None:
         try:

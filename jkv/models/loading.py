@@ -38,7 +38,7 @@ def random_decoder(config: ModelConfig, place: Place, *, seed: int = 0, std: flo
 
 
 def read_params(checkpoint: Checkpoint) -> Iterator[tuple[ParamSpec, np.ndarray]]:
-    """Each parameter, contiguous and in its stored dtype. All names and shapes are checked before the first."""
+    """Each parameter, contiguous and in its stored dtype. All names and shapes are checked first."""
     for stored, tensor in _match(checkpoint):
         yield from zip(stored.specs, stored.split(tensor.read()), strict=True)
 
@@ -68,21 +68,22 @@ def _match(checkpoint: Checkpoint) -> list[tuple[Stored, Tensor]]:
     if not checkpoint.files:
         raise ModelError(f"{checkpoint.name} was opened without its weights")
     prefixes = sorted(family.prefixes, key=len, reverse=True)
+    embed_name, head_name = (f"{family.modules[name]}.weight" for name in ("embed", "head"))
     found: dict[str, Tensor] = {}
     for tensor in (tensor for file in checkpoint.files for tensor in list_tensors(file)):
         name = tensor.name.removeprefix(next(filter(tensor.name.startswith, prefixes), ""))
+        name = head_name if name == "lm_head.weight" else name
         if name in found:
             raise ModelError(f"{checkpoint.name} holds tensor {name} twice")
         if not re.search(family.unused, name):
             found[name] = tensor
 
-    embed = f"{family.modules['embed']}.weight"
-    if config.tied_head and (head := found.pop(f"{family.modules['head']}.weight", None)):
-        table = found.setdefault(embed, head)
+    if config.tied_head and (head := found.pop(head_name, None)):
+        table = found.setdefault(embed_name, head)
         if table is not head and not _same(table, head):
             raise ModelError(
-                f"{checkpoint.name} ties its output head to its embedding, but tensor {head.name} differs from "
-                f"{table.name}. To use both, set tie_word_embeddings to false in config.json"
+                f"{checkpoint.name} ties its output head to its embedding, but tensor {head.name} differs "
+                f"from {table.name}. To use both, set tie_word_embeddings to false in config.json"
             )
 
     wanted = {stored.name: stored for stored in stored_tensors(config)}

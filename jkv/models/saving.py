@@ -19,6 +19,8 @@ from jkv.models.hub import TEXT_FILES
 from jkv.models.layout import Stored, stored_tensors
 from jkv.models.tensors import INDEX, WEIGHTS
 
+_MODEL_FILES = ("config.json", WEIGHTS, INDEX, "model-*-of-*.safetensors")
+
 
 def save_checkpoint(
     folder: str | os.PathLike[str],
@@ -48,13 +50,14 @@ def save_checkpoint(
             n: (text_files / n).read_bytes() for n in TEXT_FILES if text_files and (text_files / n).exists()
         }
         out.mkdir(parents=True, exist_ok=True)
-        old = [file for pattern in ("config.json", INDEX, "model*.safetensors") for file in out.glob(pattern)]
-        if (out / "config.json").exists() and not overwrite:
-            raise ModelError(f"{folder} already holds a model; choose another folder, or delete it first")
+        old = [file for pattern in _MODEL_FILES for file in out.glob(pattern)]
+        if old and not overwrite:
+            raise ModelError(f"{folder} already holds a model ({old[0].name}); choose another folder")
+        if text_files:  # Another model's chat template must not outlive it.
+            old += [out / name for name in TEXT_FILES if (out / name).exists()]
         for file in old:
             file.unlink()
         for name, content in copies.items():
-            (out / name).unlink(missing_ok=True)  # It may be a link into the hub cache.
             (out / name).write_bytes(content)
         index = {}
         for number, shard in enumerate(shards, 1):

@@ -10,6 +10,7 @@ from jkv.models.config import ModelConfig
 from jkv.models.families import falcon, gemma, gpt2, llama, mistral, neox, opt, qwen
 from jkv.models.families.base import Family
 from jkv.models.fields import Fields
+from jkv.models.tensors import AnyPath, read_json
 
 # By `model_type`.
 FAMILIES: dict[str, Family] = {
@@ -19,6 +20,7 @@ FAMILIES: dict[str, Family] = {
     "gpt2": gpt2.GPT2,
     "gpt_neox": neox.GPT_NEOX,
     "llama": llama.LLAMA,
+    "ministral": mistral.MINISTRAL,
     "mistral": mistral.MISTRAL,
     "opt": opt.OPT,
     "qwen2": qwen.QWEN2,
@@ -31,20 +33,28 @@ REGROUPED = "jkv_regrouped"
 REGROUPED_VERSION = 1
 
 
+def read_config(file: AnyPath) -> ModelConfig:
+    values = read_json(file)
+    try:
+        return config_from_dict(values)
+    except (ModelError, RecursionError) as error:
+        raise ModelError(f"{file}: {error}") from None
+
+
 def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
     """Reads the contents of a config.json."""
     values, changes = dict(values), {}
     if values.get("quantization_config"):
         raise ModelError(
-            "the weights are already quantized (quantization_config). jkv reads float32, float16 and bfloat16 "
-            "safetensors: use the original checkpoint, with jkv's own `quantization` option"
+            "the weights are already quantized (quantization_config). jkv reads float32, float16 and "
+            "bfloat16 safetensors: use the original checkpoint, with jkv's own `quantization` option"
         )
     if values.get("model_type") == REGROUPED:
         marker = Fields(values).table(REGROUPED)
         if (version := marker.size("version")) > REGROUPED_VERSION:
             raise ModelError(f"a newer jkv wrote this checkpoint (format {version}); upgrade jkv to read it")
         del values[REGROUPED]
-        values["model_type"] = marker.values.get("model_type")
+        values["model_type"] = marker.values.get("family")
         changes["num_kv_heads"] = marker.size("num_kv_heads")
     if values.get("model_type") == "gemma3":  # Also holds an image model, which is left out.
         outer = {key: values[key] for key in ("eos_token_id", "tie_word_embeddings") if key in values}
@@ -70,6 +80,7 @@ def config_to_dict(config: ModelConfig) -> dict[str, Any]:
         return values
     if (keys := family.kv_head_keys(config)) is not None:
         return values | keys
-    marker = {"version": REGROUPED_VERSION, "model_type": config.family, "num_kv_heads": config.num_kv_heads}
+    # Not "model_type" inside: transformers would take the marker for the whole config.
+    marker = {"version": REGROUPED_VERSION, "family": config.family, "num_kv_heads": config.num_kv_heads}
     del values["architectures"]
     return values | {"model_type": REGROUPED, REGROUPED: marker}

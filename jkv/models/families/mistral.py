@@ -13,3 +13,5 @@ def _read(fields: Fields) -> dict[str, Any]:
 
 
 MISTRAL = replace(LLAMA, architecture="MistralForCausalLM", read=_read)
+# What transformers calls a Mistral with `layer_types`.
+MINISTRAL = replace(MISTRAL, architecture="MinistralForCausalLM")
