@@ -1,0 +1,131 @@
+"""Paged attention for Hopper GPUs, in Mosaic GPU."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import gpu
+from pallas_kernels.attention.gpu_kernel import Scratch, Worker, ring_size, scratch
+from pallas_kernels.attention.gpu_merge import merge_pieces
+from pallas_kernels.attention.gpu_schedule import Blocks, schedule
+from pallas_kernels.attention.interface import Heads, Ragged, Scoring
+from pallas_kernels.attention.plain_layout import PlainLayout, PlainPages
+
+
+def _padded(heads: Heads) -> Heads:
+    """Shared memory is swizzled in runs of at least 32 bytes."""
+    run = 32 if heads.format.scaled else 16
+    return replace(heads, dim=pl.cdiv(heads.dim, run) * run)
+
+
+def _pad(x: Array, *shape: int) -> Array:
+    """Adds zeros to the last axes."""
+    shape = x.shape[: -len(shape)] + shape
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+
+
+@dataclass(frozen=True)
+class GpuAttention(PlainLayout):
+    """The fields after `interpret` override the rule in `blocks`."""
+
+    interpret: bool = False
+    block_rows: int = 128  # query rows that share a read of the keys: 64 or 128
+    block_keys: int | None = None  # 32, 64 or 128
+    stages: int | None = None
+    workers: int | None = None
+
+    name = "gpu"
+
+    def __post_init__(self) -> None:
+        if self.block_rows not in (64, 128) or self.block_keys not in (None, 32, 64, 128):
+            raise ValueError("block_rows must be 64 or 128, and block_keys 32, 64 or 128")
+
+    def blocks(self, heads: Heads) -> Blocks | None:
+        """The largest block of keys for which enough stages fit in shared memory, and as many as fit, to 6."""
+        dim, scaled = _padded(heads).dim, heads.format.scaled
+        for keys in [self.block_keys] if self.block_keys else [128, 64, 32]:
+            free = gpu.SMEM_BYTES - self.block_rows * dim * 2
+            if scaled:
+                free -= ring_size(heads, 0) * keys * dim * 4
+            fit = free // (keys * (dim * heads.format.bits // 4 + 8 * scaled))
+            stages = self.stages or min(fit, 6)
+            # With fewer, a block's copy would not start until the block before it is being used.
+            if (2 if scaled else 3) <= stages <= fit:
+                workers = self.workers or gpu.cores(self.interpret)
+                return Blocks(self.block_rows, keys, math.gcd(keys, heads.page_size), stages, workers)
+        return None
+
+    def lacks(self, heads: Heads) -> str | None:
+        if heads.format.bits > 16:
+            return f"the tensor cores do not take {heads.format.name} pages"
+        if heads.page_size % gpu.STRIP:
+            return f"the page size, {heads.page_size}, is not a multiple of {gpu.STRIP}"
+        if heads.dim > 256:
+            return f"the head size, {heads.dim}, is over 256"
+        if self.blocks(heads) is None:
+            return "the block sizes given leave too few stages, or overflow shared memory"
+        return gpu.lacks_interpreter() if self.interpret else None
+
+    def allocate(self, heads: Heads, num_pages: int) -> PlainPages:
+        return super().allocate(_padded(heads), num_pages)
+
+    def write(self, heads: Heads, pages: PlainPages, keys: Array, values: Array, slots: Array) -> PlainPages:
+        heads = _padded(heads)
+        return super().write(heads, pages, _pad(keys, heads.dim), _pad(values, heads.dim), slots)
+
+    def attend(
+        self, heads: Heads, scoring: Scoring, pages: PlainPages, queries: Array, batch: Ragged
+    ) -> tuple[Array, Array]:
+        if reason := self.lacks(heads):
+            raise ValueError(reason)
+        return _attend(_padded(heads), scoring, self.blocks(heads), self.interpret, pages, queries, batch)
+
+
+# Under its own jit, the kernel is traced and lowered once for all layers.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _attend(
+    heads: Heads,
+    scoring: Scoring,
+    blocks: Blocks,
+    interpret: bool,
+    pages: PlainPages,
+    queries: Array,
+    batch: Ragged,
+) -> tuple[Array, Array]:
+    tokens, _, dim = queries.shape
+    plan, job, row = schedule(heads, scoring, blocks, batch, tokens)
+    jobs, rows = plan.jobs, tokens * heads.group
+    by_head = queries.astype(jnp.bfloat16).reshape(tokens, heads.kv_heads, heads.group, dim).swapaxes(0, 1)
+    by_head = _pad(by_head.reshape(-1, rows, dim), pl.cdiv(rows, gpu.MMA_ROWS) * gpu.MMA_ROWS, heads.dim)
+
+    def body(*refs: Any, **smem: Any) -> None:
+        Worker(heads, scoring, blocks, *refs, Scratch(**smem)).run()
+
+    # Rounding adds at most two strips to a sequence's rows, and each cut adds one piece.
+    strips = heads.kv_heads * (rows // gpu.STRIP + 2 * min(len(batch.kv_len), tokens))
+    out, lse = gpu.launch(
+        body,
+        "jkv_paged_attention",
+        out_type=(
+            jax.ShapeDtypeStruct((strips * gpu.STRIP + blocks.workers * blocks.rows, heads.dim), jnp.bfloat16),
+            jax.ShapeDtypeStruct((len(jobs.rows) + blocks.workers, blocks.rows), jnp.float32),
+        ),
+        scratch_types=scratch(heads, blocks)._asdict(),
+        grid={"worker": blocks.workers},
+        num_threads=blocks.consumers + 1,
+        thread_name="role",
+        interpret=interpret,
+        approx_math=True,
+    )(plan, batch.table, pages, by_head)
+    merged_out, merged_lse = merge_pieces(blocks, plan, out, lse, interpret=interpret)
+
+    divided, worker = jobs.pieces[job] > 1, jobs.worker[job]
+    out = jnp.where(divided[..., None], merged_out[worker, row], out[jobs.out_row[job] + row])
+    lse = jnp.where(divided, merged_lse[worker, row], lse[job + worker, row])
+    return out[..., :dim].reshape(queries.shape).astype(queries.dtype), lse.reshape(queries.shape[:2])

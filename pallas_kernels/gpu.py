@@ -1,0 +1,75 @@
+"""What the Mosaic GPU kernels share: the launch, and layouts for Hopper's memories."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+SMEM_BYTES = 225 * 1024  # a core has 227 KiB, less barriers and alignment
+MMA_ROWS = 64  # of one tensor-core product
+STRIP = 16  # the fewest rows that `strip_layout` holds
+
+
+def cores(interpret: bool) -> int:
+    """The multiprocessors to fill: this GPU's, an H100's when only compiling, a few in the interpreter."""
+    if interpret:
+        return 3
+    return jax.devices()[0].core_count if jax.default_backend() == "gpu" else 132
+
+
+def lacks_interpreter() -> str | None:
+    if jax.__version_info__ < (0, 12):
+        return f"JAX {jax.__version__} cannot interpret the GPU kernels; 0.12 can"
+    return None
+
+
+def launch(
+    body: Callable[..., None],
+    name: str,
+    *,
+    grid: dict[str, int],
+    interpret: bool,
+    approx_math: bool = False,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`plgpu.kernel` under a name that shows in the compiled program. The interpreter raises on a race."""
+    kernel = plgpu.kernel(
+        body,
+        kernel_name=name,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        # The kernels state their layouts, so they lower alike on JAX versions that infer them differently.
+        compiler_params=plgpu.CompilerParams(
+            approx_math=approx_math, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True, on_race="raise") if interpret else None,
+        **options,
+    )
+    return jax.named_call(kernel, name=name)
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any, columns: int) -> Any:
+    """Shared memory free of bank conflicts, to be cut at multiples of 8 rows and of `columns`."""
+    size = jnp.dtype(dtype).itemsize
+    swizzle = math.gcd(columns * size, 128)
+    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def strip_layout(columns: int) -> Any:
+    """Registers for any multiple of 16 rows. Neighbouring lanes take neighbouring rows, as swizzles want."""
+    vector = math.gcd(columns, 64) // 8
+    tiling = plgpu.Tiling(((STRIP, 8 * vector), (8, 4 * vector), (vector,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5, -4), lane_dims=(-2, -3), vector_dim=-1)
+
+
+def full(shape: tuple[int, ...], value: float, layout: Any, dtype: Any = jnp.float32) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def per_row(values: jax.Array, columns: int, layout: Any) -> jax.Array:
+    """Spreads one value a row over the columns."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(values, (len(values), columns), [0]), layout)
