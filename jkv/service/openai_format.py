@@ -125,10 +125,6 @@ def _message(message: Any) -> Json:
         raise InvalidRequest("each message must be an object with a role and content")
     # Clients send an earlier answer back with its empty fields.
     message = {name: value for name, value in message.items() if value not in (None, [])}
-    if isinstance(parts := message.get("content"), list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise InvalidRequest("a message's content can hold only text parts")
-        message["content"] = "\n".join(part["text"] for part in parts)
     if message.get("role") == "developer":
         message["role"] = "system"
     return message

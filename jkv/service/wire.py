@@ -19,6 +19,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 # With 20 alternatives a token takes under 300 bytes, and a character at most 4.
 PIECE_TOKENS = 4096
 PIECE_CHARACTERS = 2**18
+_MAX_ITEMS = 2**16
 
 
 class Aborted(Error):
@@ -53,7 +54,9 @@ def error_from_status(code: grpc.StatusCode, message: str) -> Error:
 
 
 def error_to_proto(error: Error) -> pb.Error:
-    return pb.Error(code=status_code(error).value[0], message=str(error), retryable=error.retryable)
+    # Clients drop a status whose text is over 8 KiB once escaped.
+    text = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+    return pb.Error(code=status_code(error).value[0], message=text, retryable=error.retryable)
 
 
 def error_from_proto(message: pb.Error) -> Error:
@@ -80,14 +83,24 @@ def prompt_to_proto(prompt: Prompt) -> pb.Prompt:
         return pb.Prompt(token_ids=pb.TokenIds(ids=items))
 
 
-def prompt_from_proto(message: pb.Prompt) -> str | list[int] | list[dict[str, str]]:
+def _few(items: Any, name: str) -> Any:
+    """Refuses a huge list before it is copied into Python objects, which would take seconds."""
+    if len(items) > _MAX_ITEMS:
+        raise InvalidRequest(f"{name} has {len(items)} entries, which is too many")
+    return items
+
+
+def prompt_from_proto(message: pb.Prompt) -> Prompt:
     match message.WhichOneof("kind"):
         case "text":
             return message.text
         case "token_ids":
-            return list(message.token_ids.ids)
+            return message.token_ids.ids  # the front end checks the length before it copies them
         case "chat":
-            return [{"role": turn.role, "content": turn.content} for turn in message.chat.messages]
+            return [
+                {"role": turn.role, "content": turn.content}
+                for turn in _few(message.chat.messages, "the chat")
+            ]
     raise InvalidRequest("the prompt needs text, token_ids or chat")
 
 
@@ -108,7 +121,7 @@ def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
     values = {field.name: value for field, value in message.ListFields()}
     for name, plain in (("logit_bias", dict), ("stop", tuple), ("stop_token_ids", tuple), ("choices", tuple)):
         if name in values:
-            values[name] = plain(values[name])
+            values[name] = plain(_few(values[name], name))
     return SamplingParams(**values)
 
 

@@ -1,0 +1,213 @@
+"""A `Backend` whose engine is in another process."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from jkv.errors import Error, Unavailable
+from jkv.messages import EngineInfo, Event, Request
+from jkv.service.engine_process import CLOSE_SECONDS, HEADER, Launch, frame
+from jkv.service.metrics import Metrics
+
+# Sending a message to a caller costs about 0.1 ms of CPU, so this keeps the event loop mostly free.
+MESSAGES_PER_SECOND = 4000
+
+
+class Coalescer:
+    """Holds back tokens when there are many streams, so that each message carries several.
+
+    A request's first and last events are never held.
+    """
+
+    def __init__(self, deliver: Callable[[list[Event]], None]) -> None:
+        self.deliver = deliver
+        self._held: dict[int, list[Event]] = {}
+        self._due = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, events: list[Event]) -> None:
+        urgent: list[Event] = []
+        for event in events:
+            self._held.setdefault(event.request_id, []).append(event)
+            if event.finish_reason or event.prompt or event.error:
+                urgent += self._held.pop(event.request_id)
+        if urgent:
+            self.deliver(urgent)
+        if self._held and not self._timer:
+            if (wait := self._due - time.monotonic()) > 0:
+                self._timer = asyncio.get_running_loop().call_later(wait, self.flush)
+            else:
+                self.flush()
+
+    def flush(self) -> None:
+        held, self._held, self._timer = self._held, {}, None
+        self._due = time.monotonic() + len(held) / MESSAGES_PER_SECOND
+        self.deliver(list(itertools.chain.from_iterable(held.values())))
+
+
+class ProcessBackend(asyncio.Protocol):
+    """Reads the engine's messages on the event loop, where a thread would wait for the GIL at every step.
+
+    `ready` resolves when the engine is warm, and `stopped` with the error that ended it, if any.
+    """
+
+    info: EngineInfo
+
+    def __init__(self, launch: Launch, metrics: Metrics) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ready: asyncio.Future[None] = self._loop.create_future()
+        self.stopped: asyncio.Future[Error | None] = self._loop.create_future()
+        self._metrics = metrics
+        self._coalescer = Coalescer(lambda events: None)
+        self._on_stop: Callable[[Unavailable], None] = lambda error: None
+        self._reason: str | None = None
+        self._silence = 0.0
+        self._inbox = bytearray()
+        self._outbox: deque[tuple[Any, ...]] = deque()
+        self._flushing = threading.Lock()  # held from when a flush is scheduled until it starts
+        self._tickets = itertools.count()
+        self._replies: dict[int, Future[Any]] = {}
+
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jkv.service.engine_process", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self._socket.sendall(frame(launch))
+
+    async def connect(self) -> None:
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
+
+    async def watch(self, stall_seconds: float) -> None:
+        """Keeps asking for stats, which the step loop answers, and kills an engine that has gone silent."""
+        tick = min(1, stall_seconds / 4)
+        while self.is_live(stall_seconds):
+            self.stats().add_done_callback(self._on_stats)
+            await asyncio.sleep(tick)
+            self._silence += tick  # not the clock, which also runs while this process is suspended
+        self._stop(Error(f"the engine stalled: no step ended in {stall_seconds:g} s (stall_seconds)"))
+
+    def listen(
+        self, on_events: Callable[[list[Event]], None], on_stop: Callable[[Unavailable], None]
+    ) -> None:
+        self._coalescer.deliver, self._on_stop = on_events, on_stop
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._send("submit", requests)
+        self._metrics.submitted(requests)
+
+    def abort(self, request_id: int, sample: int | None = None) -> None:
+        self._metrics.aborted(request_id, sample)
+        if not self._reason:
+            self._send("abort", request_id, sample)
+
+    def pin(self, request: Request, seconds: float) -> None:
+        self._send("pin", request, seconds)
+
+    def unpin(self, request_id: int) -> Future[bool]:
+        return self._ask("unpin", request_id)
+
+    def stats(self) -> Future[dict[str, Any]]:
+        return self._ask("stats")
+
+    def profile(self, folder: Path, seconds: float) -> Future[None]:
+        return self._ask("profile", folder, seconds)
+
+    def is_live(self, stall_seconds: float) -> bool:
+        return not self._reason and self._silence <= stall_seconds
+
+    def close(self) -> None:
+        """Hangs up, which tells the engine to close, and waits for its process."""
+        self._reason = self._reason or "the server is shutting down"
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        try:
+            self._process.wait(CLOSE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+    def data_received(self, data: bytes) -> None:
+        inbox = self._inbox
+        inbox += data
+        self._silence = 0
+        while len(inbox) >= HEADER.size and len(inbox) >= (end := HEADER.size + HEADER.unpack_from(inbox)[0]):
+            message = pickle.loads(inbox[HEADER.size : end])
+            del inbox[:end]
+            self._handle(message)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop(
+            None if self._reason else Error("the engine's process died; it may have run out of memory")
+        )
+
+    def _handle(self, message: tuple[Any, ...]) -> None:
+        match message:
+            case "events", when, rows:
+                events = list(map(Event._make, rows))
+                self._metrics.stepped(when, events)
+                self._coalescer.add(events)
+            case "reply", ticket, value, error if future := self._replies.pop(ticket, None):
+                future.set_exception(error) if error else future.set_result(value)
+            case "ready", info:
+                self.info = info
+                self.ready.set_result(None)
+            case "stopped", error:
+                self._stop(error)
+
+    def _on_stats(self, future: Future[dict[str, Any]]) -> None:
+        if error := future.exception():
+            self._stop(Error(f"the engine died: {error}"))
+        else:
+            self._metrics.engine = future.result()
+
+    def _stop(self, error: Error | None) -> None:
+        if self.stopped.done():
+            return
+        self.stopped.set_result(error)
+        self._reason = self._reason or str(error or "the engine is closed")
+        if error:
+            self._process.kill()
+        self._coalescer.flush()
+        self._on_stop(Unavailable(self._reason))
+        while self._replies:
+            self._replies.popitem()[1].set_exception(Unavailable(self._reason))
+
+    def _ask(self, method: str, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        if self._reason:
+            future.set_exception(Unavailable(self._reason))
+        else:
+            self._replies[ticket := next(self._tickets)] = future
+            self._send(method, ticket, *arguments)
+        return future
+
+    def _send(self, *command: Any) -> None:
+        """Commands from one turn of the event loop travel together."""
+        if self._reason:
+            raise Unavailable(self._reason)
+        self._outbox.append(command)
+        if self._flushing.acquire(blocking=False):
+            self._loop.call_soon_threadsafe(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing.release()
+        if (commands := [self._outbox.popleft() for _ in range(len(self._outbox))]) and not self._reason:
+            self._transport.write(frame(commands))

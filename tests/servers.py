@@ -1,0 +1,128 @@
+"""Starts real `jkv serve` processes on loopback, over the fake core or a model."""
+
+import contextlib
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpc
+
+from jkv.v1 import inference_pb2 as pb
+from jkv.v1.inference_pb2_grpc import InferenceServiceStub
+
+ROOT = Path(__file__).resolve().parent.parent
+PATIENCE = 180  # seconds; only a test that fails waits this long
+
+
+def wait_for(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.03)
+    return value
+
+
+class Server:
+    """`target` is the gRPC address, and `url` the HTTP one if --http-port was given."""
+
+    def __init__(self, command, folder, env):
+        self._log = folder / "server.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=env)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern, seconds=PATIENCE):
+        wait_for(lambda: self.process.poll() is not None or re.search(pattern, self.log), seconds)
+        match = re.search(pattern, self.log)
+        assert match, self.log
+        return match
+
+    def address(self, kind):
+        return re.search(rf"{kind} on ([^,\s]+)", self.wait_for_log("listening: .*\n")[0])[1]
+
+    @functools.cached_property
+    def target(self):
+        return self.address("gRPC")
+
+    @functools.cached_property
+    def url(self):
+        return f"http://{self.address('HTTP')}"
+
+    @functools.cached_property
+    def channel(self):
+        return grpc.insecure_channel(self.target, [("grpc.enable_http_proxy", 0)])
+
+    @functools.cached_property
+    def stub(self):
+        return InferenceServiceStub(self.channel)
+
+    @functools.cached_property
+    def engine_pid(self):
+        return int(self.wait_for_log(r"in process (\d+)\n")[1])
+
+    def stats(self, **call):
+        return dict(self.stub.GetStats(pb.GetStatsRequest(), timeout=PATIENCE, **call).stats)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def serve(*flags, model=None, ready=True, env=None, load="tests.servers:fake_core", **fake):
+    """Runs `jkv serve` with these flags, on a free port unless they name one.
+
+    Without `model`, the engine is `load(folder, options, **fake)`, and the model's name is "fake".
+    """
+    flags = [str(flag) for flag in flags]
+    if "--port" not in flags:
+        flags += ["--port", "0"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if model:
+            command = ["-m", "jkv", "serve", "--model", str(model), *flags]
+        else:
+            from tests.fake_core import write_tokenizer
+
+            fake = {"folder": str(write_tokenizer(folder))} | fake
+            command = ["-m", "tests.servers", load, json.dumps(fake), "serve", "--model", "fake", *flags]
+        server = Server([sys.executable, *command], folder, env)
+        try:
+            if ready:
+                server.wait_for_log("ready: ", PATIENCE if ready is True else ready)
+            yield server
+        finally:
+            if "channel" in vars(server):
+                server.channel.close()
+            server.kill()
+
+
+def fake_core(folder, options, **fake):
+    from tests.fake_core import FakeCore
+
+    return FakeCore(folder, **options.model_dump(exclude_unset=True) | fake)
+
+
+def _load(name, fake, model, options):
+    import pkgutil
+
+    return pkgutil.resolve_name(name)(options=options, **fake)
+
+
+if __name__ == "__main__":
+    from jkv.cli import main
+    from jkv.service import server
+    from tests.servers import _load as load  # by a name that the engine's process can import
+
+    server.serve = functools.partial(
+        server.serve, load=functools.partial(load, sys.argv[1], json.loads(sys.argv[2]))
+    )
+    sys.exit(main(sys.argv[3:]))
