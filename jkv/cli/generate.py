@@ -1,9 +1,6 @@
 """`jkv generate`."""
 
 import dataclasses
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from jkv.cli.output import print_json, print_stream
 from jkv.errors import InvalidRequest
@@ -15,7 +12,7 @@ from jkv.userfiles import MAX_LINE_CHARS, read_text
 
 
 def run(
-    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    prompt: str,
     /,
     *,
     model: str = DEFAULT_MODEL,

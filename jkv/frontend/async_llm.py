@@ -19,7 +19,7 @@ _INLINE_SIZE = 2048
 
 
 class AsyncLLM(Frontend):
-    """`LLM` with async methods. Cancelling a call aborts its requests. The constructor blocks while loading."""
+    """`LLM` with async methods. Cancelling a call aborts it. The constructor blocks while loading."""
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, priority: int = 0

@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Backend(Protocol):
     """A running engine. Any thread may call it, and only `close` blocks.
 
-    Once it has stopped, `submit` and `pin` raise `Unavailable`, futures fail with it, and `abort` does nothing.
+    After it stops, `submit` and `pin` raise `Unavailable`, futures fail with it, and `abort` does nothing.
     """
 
     info: EngineInfo
@@ -29,7 +29,7 @@ class Backend(Protocol):
     def listen(
         self, on_events: Callable[[list[Event]], None], on_stop: Callable[[Unavailable], None]
     ) -> None:
-        """Sets the one listener. It gets one list of events a step, and hears when the engine closes or dies."""
+        """Sets the one listener. It gets one list of events a step, and hears of a close or a death."""
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Adds the requests together, between two steps."""

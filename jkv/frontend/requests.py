@@ -126,7 +126,7 @@ class RequestBuilder:
             self.tokenizer.require_text()
         if params.beam_width > max(1, self.info.max_beam_width):
             raise InvalidRequest(
-                f"beam_width is {params.beam_width}; this engine runs at most {self.info.max_beam_width} beams"
+                f"beam_width is {params.beam_width}; this engine allows {self.info.max_beam_width}"
             )
         if params.beam_width > 1 and params.max_tokens == 0:
             raise InvalidRequest("beam_width cannot be combined with max_tokens 0")

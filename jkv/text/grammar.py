@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -45,17 +46,18 @@ def grammar_for(params: SamplingParams) -> str | None:
 
 @lru_cache(maxsize=64)
 def _grammar(kind: str, source: str) -> str:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, regex_to_lark
 
     _check_size(kind, source)
     check_text(source, kind)
     if kind == "json_schema":
         grammar = LLMatcher.grammar_from_json_schema(source, overrides=_JSON_LAYOUT)
     elif kind == "regex":
-        grammar = LLMatcher.grammar_from_regex(source)
+        # \d and \w are ASCII, as in JSON Schema: nobody who asks for digits wants Tibetan ones.
+        grammar = LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(source, 'dw')}/")
     else:
-        literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
-        grammar = LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
+        literals = " | ".join(json.dumps(choice) for choice in json.loads(source))
+        grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
     failed, notes = LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
     if failed:
         raise InvalidRequest(f"{kind} cannot be used: {_brief(notes[0])}")
@@ -99,7 +101,8 @@ def _limits() -> Any:
 
 
 def _brief(message: str) -> str:
-    return " ".join(message.replace("<non-verbose/>", "").split())[:400]
+    message = message.replace("<non-verbose/>", "").replace("NoExtensionBias", "no output can match it")
+    return " ".join(re.split(r"\n\s*\d+ \| ", message)[0].split())[:400]  # without the generated grammar
 
 
 class Matcher:
@@ -112,7 +115,7 @@ class Matcher:
         return Matcher(self._state.deep_copy())
 
     def fill_masks(self, out: np.ndarray, drafts: Sequence[int] = ()) -> int:
-        """Writes to `out[j]` the legal tokens after the first j drafts, and returns how many drafts are legal.
+        """Writes to `out[j]` the legal tokens after the first j drafts, and counts the legal drafts.
 
         Token t is bit t % 32 of word t // 32. Rows past the returned count are left alone, and so is the
         state. A draft of EOS counts as illegal, since nothing can follow it.
@@ -190,7 +193,12 @@ class _Vocabulary:
         self.eos_token_id = self._eos[0]
         self.special_token_ids = sorted(i for i in special if i < self._size)
         self.tokens = [self._tokenizer.token_bytes(i) for i in range(self._size)]
+        self._byte_ids = {t[0]: i for i, t in enumerate(self.tokens) if len(t) == 1 and i not in special}
         return LLTokenizer(TokenizerWrapper(self), eos_token=self._eos)
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode_continuation(text)
+        """Tokenizes text that the grammar forces. The tokens must spell exactly that text."""
+        data, token_ids = text.encode(), self._tokenizer.encode_continuation(text)
+        if self._tokenizer.output_bytes(token_ids) == data:
+            return token_ids
+        return [self._byte_ids[byte] for byte in data]  # it was normalized, or names a special token

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from jkv.errors import InvalidRequest
@@ -79,16 +79,17 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encodes text that follows other text, so without the space SentencePiece puts in front."""
-        ids = self.encode(text, add_special_tokens=False)
-        if ids and self.token_bytes(ids[0]).startswith(b" "):
-            anchor = self.encode("\n", add_special_tokens=False)
-            anchored = self.encode("\n" + text, add_special_tokens=False)
-            if (
-                self.token_bytes(anchor[0] if anchor else ids[0]) != b"\n"
-                and anchored[: len(anchor)] == anchor
-            ):
-                return anchored[len(anchor) :]
-        return ids
+        if anchor := self._anchor:
+            ids = self.encode("\n" + text, add_special_tokens=False)
+            if ids[: len(anchor)] == anchor:
+                return ids[len(anchor) :]
+        return self.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        """The ids of a newline, if this tokenizer puts a space in front of it."""
+        ids = self.encode("\n", add_special_tokens=False)
+        return ids if self.output_bytes(ids).startswith(b" ") else []
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether text is clearly over `limit` tokens. The work grows with the limit, not with the text."""

@@ -1,0 +1,74 @@
+import random
+
+import pytest
+
+from jkv.text.chat import ChatTemplate
+from jkv.text.decoding import TextStream
+from jkv.text.tokenizer import Tokenizer
+from tests.fake_core import write_tokenizer
+
+pytestmark = pytest.mark.oracle
+
+TEXTS = [
+    "Why is the sky blue?",
+    " né 😀 日本語\r\n\t  x    y",
+    "In 2024,  1234567 isn't\n\n 3.14",
+    "a<|endoftext|>b",
+]
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Is 12 < 345 in é?"},
+    {"role": "assistant", "content": " Yes.\n"},
+    {"role": "user", "content": "Why?"},
+]
+AWKWARD_TEMPLATE = """{{ eos_token }}{{ strftime_now('%Y') | length }}
+{% set state = namespace(turns=0) %}
+{% for m in messages %}
+    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {%- generation %}{{ m | tojson }}{% endgeneration %}
+    {{ m | tojson(indent=1) }}
+{% endfor %}
+{% if tools is none and add_generation_prompt %}{{ state.turns }}{% endif %}
+"""
+
+
+def assert_same_chat(ours, theirs):
+    template = ChatTemplate(ours)
+    for messages in (CHAT, CHAT[1:2]):
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        assert template.encode(template.render(messages)) == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-160m"]
+)
+def test_real_tokenizers(name):
+    from transformers import AutoTokenizer
+
+    from jkv.models.checkpoint import Checkpoint
+
+    folder = Checkpoint.open(name, weights=False).folder
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    assert ours.vocab_size == len(theirs)
+    assert theirs.eos_token_id in ours.eos_token_ids
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    token_ids = random.Random(0).sample(range(ours.vocab_size), ours.vocab_size)
+    stream = TextStream(ours)
+    streamed = "".join(stream.add([token]) for token in token_ids) + stream.finish()
+    assert streamed == theirs.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    if theirs.chat_template:
+        assert_same_chat(ours, theirs)
+
+
+def test_template_features(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    write_tokenizer(tmp_path, chat_template=AWKWARD_TEMPLATE)
+    assert_same_chat(Tokenizer(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path))
+
+
+def test_a_sentencepiece_template_that_writes_bos(sentencepiece):
+    from transformers import PreTrainedTokenizerFast
+
+    assert_same_chat(sentencepiece, PreTrainedTokenizerFast.from_pretrained(sentencepiece.folder))
