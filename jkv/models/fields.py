@@ -70,7 +70,7 @@ class Fields:
 
     def spelling(self, *keys: str) -> str:
         """The first of several names for one value that the file uses."""
-        return next((key for key in keys if self.values.get(key) is not None), keys[-1])
+        return next((key for key in keys if self.values.get(key) is not None), keys[0])
 
     def require(self, key: str, only: bool) -> None:
         if self.flag(key, only) != only:
@@ -111,7 +111,8 @@ class Fields:
     def rope(self, head_dim: int, context: int, *, partial: bool = False) -> tuple[rope.Rope, int]:
         """Reads a `rope_table`. Also returns the longest context, which YaRN can raise."""
         kinds = ("default", "linear", "llama3", "yarn")
-        kind = self.choice(self.spelling("rope_type", "type"), kinds, "default")
+        named = self.spelling("rope_type", "type")
+        kind = self.choice(named, kinds, None if "factor" in self.values else "default")
         for key in self.values.keys() - _ROPE_KEYS:
             self.refuse(key, "only RoPE settings that it knows")
         share = self.number("partial_rotary_factor", 1.0)

@@ -8,7 +8,7 @@ from jkv.models.fields import Fields
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    hidden = fields.size(fields.spelling("n_embed", "hidden_size"))
+    hidden = fields.size("n_embed" if fields.values.get("n_embed") else "hidden_size")
     heads, layers = fields.size("num_attention_heads"), fields.layers()
     head_dim = fields.even_split(hidden, heads)
     fields.require("alibi", False)
