@@ -71,4 +71,8 @@ class EngineOptions(Settings):
             raise ValueError("disk_cache_bytes needs disk_cache_dir")
         if (self.host_cache_bytes or self.disk_cache_dir) and not self.prefix_caching:
             raise ValueError("host_cache_bytes and disk_cache_dir need prefix_caching")
+        # Sparse pages depend on how the text was split into steps, so they can be neither shared nor drafted.
+        for name in ("prefix_caching", "host_cache_bytes", "disk_cache_dir", "speculative_model"):
+            if self.sparse_pages and name in self.model_fields_set and getattr(self, name):
+                raise ValueError(f"sparse_pages cannot be combined with {name}")
         return self

@@ -23,3 +23,9 @@ def uniform(key0: UInt32[Array, "..."], key1: UInt32[Array, "..."], counter: Arr
 def gumbel(key0: UInt32[Array, "..."], key1: UInt32[Array, "..."], token: Array) -> Float[Array, "..."]:
     """The argmax of logits plus this noise is a draw from their softmax."""
     return -jnp.log(-jnp.log(uniform(key0, key1, token)))
+
+
+def fold(key: UInt32[Array, "... 2"], number: Array | int) -> UInt32[Array, "... 2"]:
+    """An unrelated key for each number."""
+    first = _mix(key[..., 0] + _mix(jnp.asarray(number).astype(jnp.uint32) + jnp.uint32(0x9E3779B9)))
+    return jnp.stack([first, _mix(key[..., 1] ^ first)], -1)

@@ -56,6 +56,7 @@ class PagedCache:
         self.tables = PageTables(np.zeros((rows, retention.pages(max_tokens)), np.int32))
         self.retention = retention
         self.page_size = retention.page_size
+        self.most_pages = retention.most_pages  # that a sequence of any length needs
         self.hit_tokens: Counter[str] = Counter()
         self._root = root
         self._tiers = tiers
@@ -101,7 +102,7 @@ class PagedCache:
     def fits(self, hit: Hit, tokens: int, spare: int = 0) -> bool:
         """Whether a sequence that starts from `hit` has room to reach `tokens`."""
         need = len(hit.found) + self.retention.pages(tokens) - hit.tokens // self.page_size
-        need = min(need, self.retention.most_pages or need)
+        need = min(need, self.most_pages or need)
         shared = sum(isinstance(page, int) and self.pool.refs[page] > 0 for _, page in hit.found.values())
         return need - shared + spare <= self.pool.available
 

@@ -17,7 +17,10 @@ class Path(NamedTuple):
 
     def then(self, token: int, top: TopLogprobs) -> "Path":
         return Path(
-            self.total + top[token], (*self.tokens, token), (*self.logprobs, top[token]), (*self.alternatives, top)
+            self.total + top[token],
+            (*self.tokens, token),
+            (*self.logprobs, top[token]),
+            (*self.alternatives, top),
         )
 
 

@@ -49,7 +49,9 @@ class NgramProposer:
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         # A match close to the end is a loop, so it is repeated.
-        return {seq: (seq.tokens[self._sources[seq] :][:count] * count)[:count] for seq, count in wanted.items()}
+        return {
+            seq: (seq.tokens[self._sources[seq] :][:count] * count)[:count] for seq, count in wanted.items()
+        }
 
     def release(self, seq: Sequence) -> None:
         self._texts.pop(seq, None)

@@ -1,5 +1,6 @@
 """Requests as the scheduler sees them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Group:
     started: bool = False  # the prompt has been computed once
     reported: bool = False  # the caller has had the prompt's report
     search: Any = None
+    on_loaded: Callable[[Lease], None] | None = None  # pins the prompt
     _members: int = 0
 
     @property

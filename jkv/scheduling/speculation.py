@@ -17,7 +17,9 @@ _PATIENCE = 16
 class Speculator:
     """Drafts use what the schedule left of the budget and the pool; they never preempt."""
 
-    def __init__(self, proposer: Proposer, cache: PagedCache, times: StepTimes, most: int, fixed: bool) -> None:
+    def __init__(
+        self, proposer: Proposer, cache: PagedCache, times: StepTimes, most: int, fixed: bool
+    ) -> None:
         self.proposer = proposer
         self.drafted = self.accepted = 0
         self._cache, self._times, self._most, self._fixed = cache, times, most, fixed
@@ -35,7 +37,9 @@ class Speculator:
 
     def extend(self, works: list[Work], budget: int) -> None:
         tokens = sum(work.count for work in works)
-        places = {w.seq: i for i, w in enumerate(works) if w.samples and w.count == 1 and not w.seq.group.search}
+        places = {
+            w.seq: i for i, w in enumerate(works) if w.samples and w.count == 1 and not w.seq.group.search
+        }
         offers = {}
         for seq in places:
             offer = self.proposer.offer(seq, min(self._most, seq.limit - seq.lease.computed - 1))

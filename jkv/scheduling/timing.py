@@ -25,4 +25,7 @@ class StepTimes:
             return np.zeros_like(tokens, float)
         sizes, seconds = np.array(sorted(self._points.values())).T
         seconds = np.minimum.accumulate(seconds[::-1])[::-1]
-        return np.interp(tokens, sizes, seconds) + np.maximum(tokens - sizes[-1], 0) * seconds[-1] / sizes[-1] / 2
+        return (
+            np.interp(tokens, sizes, seconds)
+            + np.maximum(tokens - sizes[-1], 0) * seconds[-1] / sizes[-1] / 2
+        )

@@ -1,0 +1,93 @@
+"""Builds the cache and the scheduler, and plugs in the features that the options ask for."""
+
+from jkv.cache.disk import DiskStore
+from jkv.cache.paged import PagedCache
+from jkv.cache.tiers import Tiers
+from jkv.engine.drafting import DraftProposer
+from jkv.engine.mover import Mover
+from jkv.engine.sparse import SparseContexts
+from jkv.engine.startup import Loaded, page_root
+from jkv.runtime import sizing
+from jkv.runtime.layout import TRANSFERS
+from jkv.scheduling.proposers import NgramProposer, Proposer
+from jkv.scheduling.scheduler import Scheduler
+from jkv.scheduling.speculation import Speculator
+from jkv.scheduling.timing import StepTimes
+
+
+class Parts:
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        options, program = loaded.options, loaded.device.programs[0]
+        self.page_bytes = program.needs.page * program.setup.shards
+        self.times = StepTimes()
+        self.mover = Mover(loaded.device)
+        self.tiers: Tiers | None = None
+        self.speculator: Speculator | None = None
+        self.sparse: SparseContexts | None = None
+
+        if options.host_cache_bytes or options.disk_cache_dir:
+            disk = (
+                DiskStore(options.disk_cache_dir, options.disk_cache_bytes)
+                if options.disk_cache_dir
+                else None
+            )
+            self.tiers = Tiers(self.page_bytes, options.host_cache_bytes, disk)
+        self.cache = self._cache(0, self.tiers)
+        self.scheduler = Scheduler(self.cache, program.layout.rows, program.layout.tokens)
+        if self.tiers or options.sparse_pages:
+            self._swap_seconds = self.mover.time_round_trip()
+        if self.tiers:
+            self.scheduler.keep_preempted = self._swapping_is_cheaper
+        if options.speculative_model:
+            proposer = self._proposer()
+            fixed = options.num_speculative_tokens is not None
+            self.speculator = Speculator(proposer, self.cache, self.times, sizing.most_drafts(options), fixed)
+            self.scheduler.on_release = proposer.release
+        if options.sparse_pages:
+            recent = self.cache.retention.pages(sizing.SPARSE_RECENT_TOKENS)
+            self.sparse = SparseContexts(self.cache, self.mover, options.sparse_pages, recent)
+            self.scheduler.sharing = False
+            self.scheduler.most_tokens = self.sparse.most_tokens
+            self.scheduler.on_release = self.sparse.release
+            self.cache.most_pages = sizing.sequence_pages(program.setup.config, options, loaded.max_len)
+
+    def _cache(self, model: int, tiers: Tiers | None) -> PagedCache:
+        loaded, program = self._loaded, self._loaded.device.programs[model]
+        return PagedCache(
+            loaded.num_pages,
+            program.layout.rows,
+            program.layout.max_len,
+            sizing.retention(program.setup.config, loaded.options),
+            page_root(loaded) if loaded.options.prefix_caching else None,
+            tiers,
+        )
+
+    def _proposer(self) -> Proposer:
+        loaded = self._loaded
+        if not sizing.has_draft_model(loaded.options):
+            return NgramProposer()
+        config = loaded.checkpoints[1].config
+        reach = config.max_positions if config.learned_positions else loaded.max_len
+        return DraftProposer(loaded.device, self._cache(1, None), reach)
+
+    def _swapping_is_cheaper(self) -> bool:
+        """A preempted sequence's pages are cached, and so offloaded when evicted, unless recomputing wins."""
+        budget = self.scheduler.budget
+        return (
+            not self.times or self._swap_seconds < self.times.estimate(budget) * self.cache.page_size / budget
+        )
+
+    def close(self) -> None:
+        """With a disk tier, every cached page goes down to it first."""
+        if not self.tiers:
+            return
+        pool = self.cache.pool
+        while True:
+            self.mover.perform(self.cache.drain()[0], self.tiers)
+            self.tiers.settle()
+            if not (self._loaded.options.disk_cache_dir and pool.cached):
+                break
+            for _ in range(min(pool.cached, 2 * TRANSFERS)):
+                pool.evict()
+        self.tiers.close()

@@ -1,0 +1,156 @@
+"""From a model's name and the options to a loaded device."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jkv.errors import InvalidConfig
+from jkv.models.checkpoint import Checkpoint
+from jkv.options import EngineOptions
+from jkv.runtime import sizing
+from jkv.runtime.commands import Calibrate
+from jkv.runtime.device import Device, use_compile_cache
+from jkv.runtime.program import Program
+from jkv.text.tokenizer import Tokenizer
+from jkv.userfiles import iter_text
+
+if TYPE_CHECKING:
+    from jkv.engine.hosts import Link
+
+logger = logging.getLogger(__name__)
+
+_CALIBRATION_LENGTH = 256
+_CALIBRATION_ROUNDS = 16
+# The options that change what a page holds, and so what the model says.
+_SHAPING = {
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "page_size",
+    "window",
+    "sink_tokens",
+    "stride",
+    "sparse_pages",
+}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    checkpoints: list[Checkpoint]
+    tokenizer: Tokenizer
+    options: EngineOptions  # with every default filled in
+    device: Device
+    num_pages: int
+    max_len: int
+    fingerprint: str
+
+
+def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
+    use_compile_cache()
+    checkpoints = [Checkpoint.open(model)]
+    config, tokenizer = checkpoints[0].config, Tokenizer(checkpoints[0].folder)
+    devices = _devices(asked.tensor_parallel_size)
+    options = sizing.resolve(asked, config, devices[0].platform)
+    vocab = min(config.vocab_size, tokenizer.vocab_size)
+    programs = [Program(config, options, devices, vocab=vocab)]
+    if sizing.has_draft_model(options):
+        checkpoints.append(_open_draft(str(options.speculative_model), tokenizer, vocab))
+        programs.append(Program(checkpoints[1].config, options, devices, vocab=vocab, drafting=True))
+    calibration = _calibration_text(options, tokenizer, programs[0])
+    fingerprint = _digest(
+        checkpoints[0].fingerprint(),
+        options.model_dump(include=_SHAPING),
+        [calibration.tolist(), options.max_model_len] if len(calibration) else None,
+    )
+
+    needs = sizing.combined([program.needs for program in programs])
+    stats = jax.local_devices()[0].memory_stats() if devices[0].platform != "cpu" else None
+    memory = stats and stats["bytes_limit"]
+    num_pages = sizing.pool_pages(needs, config, options, memory, asked.max_model_len or options.page_size)
+    if link:
+        identity = options.model_dump(exclude={"kv_calibration", "disk_cache_dir"})
+        kernels = [program.setup.kernels.describe() for program in programs]
+        num_pages = link.agree(identity | {"weights": fingerprint, "kernels": kernels}, num_pages)
+    max_len = programs[0].layout.max_len
+    if sizing.sequence_pages(config, options, max_len) > num_pages:
+        if options.sparse_pages:
+            least = sizing.sequence_pages(config, options, max_len)
+            raise InvalidConfig(
+                f"sparse_pages={options.sparse_pages} needs a pool of {least} pages, not {num_pages}"
+            )
+        max_len = num_pages * options.page_size
+        level = logging.WARNING if asked.max_model_len else logging.INFO
+        logger.log(level, "The pool holds %d tokens, so that is the longest a sequence can be", max_len)
+    logger.info(
+        "Pool: %d pages of %d tokens, %.2f GiB a device",
+        num_pages,
+        options.page_size,
+        num_pages * needs.page / 2**30,
+    )
+
+    device = Device(programs, checkpoints, num_pages)
+    for index in range(len(programs)):
+        for done, tokens in enumerate(calibration):
+            device.run(index, Calibrate(tokens, np.array(1 / (done + 1), np.float32)))
+    options = options.replace(num_pages=num_pages, max_model_len=max_len)
+    return Loaded(checkpoints, tokenizer, options, device, num_pages, max_len, fingerprint)
+
+
+def page_root(loaded: Loaded) -> bytes:
+    """What every page's key starts from. Stored bytes also depend on the kernel's layout."""
+    program = loaded.device.programs[0]
+    setup = program.setup
+    return _digest(loaded.fingerprint, setup.kernels.attention.name, setup.shards, str(program.page)).encode()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _devices(count: int) -> list[jax.Device]:
+    found = jax.devices()
+    if jax.process_count() > 1 and count != len(found):
+        raise InvalidConfig(
+            f"the hosts have {len(found)} devices between them, so set tensor_parallel_size to that"
+        )
+    if count > len(found):
+        raise InvalidConfig(
+            f"tensor_parallel_size is {count}, but JAX finds {len(found)} {found[0].platform} device(s)"
+        )
+    return found[:count]
+
+
+def _open_draft(name: str, tokenizer: Tokenizer, vocab: int) -> Checkpoint:
+    draft = Checkpoint.open(name)
+    if Tokenizer(draft.folder).vocab_digest() != tokenizer.vocab_digest() or draft.config.vocab_size < vocab:
+        raise InvalidConfig(
+            f"speculative_model {name} has other tokens than the model that it would draft for"
+        )
+    return draft
+
+
+def _calibration_text(options: EngineOptions, tokenizer: Tokenizer, program: Program) -> np.ndarray:
+    """Rows of tokens from which to learn the keys' centre and spread; none if pages are not quantized."""
+    length = min(_CALIBRATION_LENGTH, program.setup.config.max_positions)
+    if not program.setup.heads.format.scaled:
+        return np.zeros((0, length), np.int32)
+    if options.kv_calibration:
+        tokens = tokenizer.encode(next(iter_text(options.kv_calibration), ""))
+        if len(tokens) < length:
+            raise InvalidConfig(
+                f"kv_calibration: {options.kv_calibration} has {len(tokens)} tokens; it needs {length}"
+            )
+    elif tokenizer.has_text:
+        tokens = tokenizer.encode(resources.files(__package__).joinpath("calibration.txt").read_text("utf-8"))
+    else:
+        tokens = [index * 7919 for index in range(length)]
+    rounds = min(max(len(tokens) // length, 1), _CALIBRATION_ROUNDS if options.kv_calibration else 2)
+    return np.resize(np.array(tokens, np.int32), (rounds, length)) % np.int32(program.layout.vocab)

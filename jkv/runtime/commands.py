@@ -1,0 +1,137 @@
+"""Everything the host can ask of a device, as pytrees of small NumPy arrays.
+
+Commands form one ordered stream, which other hosts follow. Each shape of each command is one compiled
+program, so shapes come from a few buckets, and padding points at a row beyond the last.
+"""
+
+from typing import Any, NamedTuple
+
+from jaxtyping import Float, Int, UInt32
+
+from jkv.cache.tables import TableUpdates
+
+ON_DEVICE = -1  # as a token: take the one that the last step sampled
+NOT_FINITE = -1  # as a sampled token: the logits were not finite
+TOP = 32  # alternatives that the device returns: enough for top_logprobs and for beams
+
+
+class StepBatch(NamedTuple):
+    """Runs the model over one flat token axis, writing the pages and keeping the hidden states."""
+
+    tokens: Int[Any, " tokens"]
+    row: Int[Any, " seqs"]
+    query_start: Int[Any, " seqs+1"]
+    kv_len: Int[Any, " seqs"]
+    skipped: Int[Any, " seqs"]  # tokens left out of a sparse table, and so of kv_len
+    count: Int[Any, ""]
+    updates: TableUpdates
+
+
+class Controls(NamedTuple):
+    """Each sequence's sampling options. They are values, so no option causes a compile."""
+
+    mode: Int[Any, " seqs"]
+    key: UInt32[Any, "seqs 2"]
+    prompt_len: Int[Any, " seqs"]
+    temperature: Float[Any, " seqs"]
+    top_k: Int[Any, " seqs"]
+    top_p: Float[Any, " seqs"]
+    min_p: Float[Any, " seqs"]
+    repetition_penalty: Float[Any, " seqs"]
+    presence_penalty: Float[Any, " seqs"]
+    frequency_penalty: Float[Any, " seqs"]
+    biased: Int[Any, " seqs"]
+    logprobs: Int[Any, " seqs"]  # -1 for none, else the number of alternatives
+
+
+class Sample(NamedTuple):
+    """Draws each sequence's next token from the last step's hidden states, after verifying its drafts."""
+
+    row: Int[Any, " seqs"]
+    hidden: Int[Any, " seqs"]  # where on the token axis its first logits come from
+    position: Int[Any, " seqs"]  # of the first new token
+    drafts: Int[Any, "seqs k"]
+    draft_count: Int[Any, " seqs"]  # for a draft model: how many tokens it has drafted so far
+    masked: Int[Any, " seqs"]
+    count: Int[Any, ""]
+    controls: Controls
+
+
+class Score(NamedTuple):
+    """The logprobs of given tokens, from the last step's hidden states."""
+
+    hidden: Int[Any, " rows"]
+    tokens: Int[Any, " rows"]
+    alternatives: Int[Any, ""]
+    count: Int[Any, ""]
+
+
+class SetRow(NamedTuple):
+    """What a sequence with penalties or a bias needs on the device; others never send it."""
+
+    row: Int[Any, ""]
+    tokens: Int[Any, " max_model_len"]
+    bias_ids: Int[Any, " biases"]
+    bias_values: Float[Any, " biases"]
+
+
+class SetMasks(NamedTuple):
+    """A bit for each token that a row may draw after `depth` drafts."""
+
+    row: Int[Any, " masks"]
+    depth: Int[Any, " masks"]
+    bits: UInt32[Any, "masks words"]
+
+
+class CopyPages(NamedTuple):
+    source: Int[Any, " pages"]
+    target: Int[Any, " pages"]
+    count: Int[Any, ""]
+
+
+class ReadPages(NamedTuple):
+    pages: Int[Any, " pages"]
+
+
+class WritePages(NamedTuple):
+    """Comes with a payload, in the form that `ReadPages` returns. Page -1 is padding."""
+
+    pages: Int[Any, "pages layers"]
+    count: Int[Any, ""]
+
+
+class Calibrate(NamedTuple):
+    """Mixes the statistics of one stretch of text, with this weight, into those that condition keys."""
+
+    tokens: Int[Any, " tokens"]
+    weight: Float[Any, ""]
+
+
+Command = (
+    StepBatch
+    | TableUpdates
+    | Sample
+    | Score
+    | SetRow
+    | SetMasks
+    | CopyPages
+    | ReadPages
+    | WritePages
+    | Calibrate
+)
+
+
+class Stepped(NamedTuple):
+    finite: Any  # bool [tokens]
+    page_scores: Float[Any, "layers seqs columns"] | None
+
+
+class Logprobs(NamedTuple):
+    chosen: Float[Any, "*rows"]
+    top_ids: Int[Any, "*rows top"]
+    top: Float[Any, "*rows top"]
+
+
+class Sampled(NamedTuple):
+    outcome: Int[Any, "seqs 2"]  # drafts accepted, and the token after them
+    logprobs: Logprobs  # rows are seqs * (k + 1)

@@ -1,0 +1,111 @@
+"""The decoder's operations for serving: packed weights and paged attention, on one device's share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jkv.models.config import LayerAttention
+from jkv.models.dense import DenseOps
+from jkv.runtime import page_bounds
+from jkv.runtime.conditioning import hadamard
+from jkv.runtime.mesh import MODEL
+from jkv.runtime.state import LayerState, Setup, scorings
+from pallas_kernels.attention.interface import Ragged
+from pallas_kernels.attention.reference import merge
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class WeightOps:
+    """Enough for the output head, which does not attend."""
+
+    setup: Setup = field(metadata={"static": True})
+    live: Int[Array, ""]
+
+    def embed(self, table: Any, ids: Array) -> Array:
+        kernels = self.setup.kernels
+        if self.setup.shards == 1:
+            return kernels.linear.rows(table, ids).astype(kernels.activation_dtype)
+        share = -(-self.setup.config.vocab_size // self.setup.shards)
+        mine = (ids // share == jax.lax.axis_index(MODEL))[:, None]
+        rows = jnp.where(mine, kernels.linear.rows(table, ids % share), 0)
+        return self.reduce(rows.astype(kernels.activation_dtype))
+
+    def linear(self, x: Array, weights: Sequence[Any]) -> list[Array]:
+        return self.setup.kernels.linear.apply(x, weights, self.live)
+
+    def reduce(self, x: Array) -> Array:
+        return x if self.setup.shards == 1 else jax.lax.psum(x, MODEL)
+
+    def logits(self, x: Array, table: Any) -> Array:
+        logits = self.setup.kernels.linear.logits(x, table, self.live)
+        if self.setup.shards > 1:
+            logits = jax.lax.all_gather(logits, MODEL, axis=1, tiled=True)
+        return logits[:, : self.setup.config.vocab_size]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedOps(WeightOps):
+    positions: Int[Array, " tokens"]
+    rows: Int[Array, " tokens"]
+    slots: Int[Array, " tokens"]
+    batch: Ragged
+
+    def attend(
+        self, layer: LayerAttention, q: Array, k: Array, v: Array, cache: LayerState
+    ) -> tuple[Array, Any]:
+        setup, stats = self.setup, cache.stats
+        kernel, heads = setup.kernels.attention, setup.heads
+        turn = hadamard if heads.format.bits == 4 else lambda x: x
+        rotate = layer.rope.rotate if layer.rope else lambda x, _: x
+
+        k = rotate(k, self.positions)
+        pages = kernel.write(heads, cache.pages, turn(stats.keys(k)) if stats else k, turn(v), self.slots)
+
+        def over(scoring: Any, positions: Array) -> tuple[Array, Array]:
+            rotated = rotate(q, positions)
+            queries = turn(stats.queries(rotated)).astype(q.dtype) if stats else rotated
+            out, lse = kernel.attend(heads, scoring, pages, queries, self.batch)
+            return out, lse + layer.scale * stats.offset(rotated) if stats else lse
+
+        recent, *sinks = scorings(layer, setup.options)
+        result = over(recent, self.positions)
+        if sinks and recent.window:
+            # Positions count inside the cache, so the sinks stay just behind the window.
+            result = merge(
+                result, over(sinks[0], jnp.minimum(self.positions, recent.start + recent.window - 1))
+            )
+        cache = cache._replace(pages=pages)
+        if cache.bounds is not None:
+            bounds = page_bounds.update(cache.bounds, k, self.rows, self.positions, heads.page_size)
+            scores = page_bounds.score(
+                bounds, rotate(q, self.positions) * layer.scale, self.batch, self.positions, heads.page_size
+            )
+            cache = cache._replace(bounds=bounds, page_scores=self.reduce(scores))
+        return turn(result[0]).astype(q.dtype), cache
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CalibrationOps(WeightOps):
+    """Attends densely and gathers the statistics that condition keys."""
+
+    positions: Int[Array, " tokens"]
+    weight: Array
+
+    def attend(
+        self, layer: LayerAttention, q: Array, k: Array, v: Array, cache: LayerState
+    ) -> tuple[Array, Any]:
+        out, _ = DenseOps(self.positions, dtype=q.dtype).attend(layer, q, k, v, None)
+        if layer.rope:
+            # The text is short, but a channel's mean only holds if it survives rotation to any position.
+            spread = (self.positions * 0.618034 % 1) ** 2 * self.setup.layout.max_len
+            q, k = layer.rope.rotate(q, spread), layer.rope.rotate(k, spread)
+        assert cache.stats is not None
+        # The first token is unlike the rest. A soft cap is not blind to a shift of all scores.
+        return out, cache._replace(stats=cache.stats.mixed(q[1:], k[1:], self.weight, layer.soft_cap is None))

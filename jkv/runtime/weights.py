@@ -1,0 +1,88 @@
+"""Puts each parameter on the mesh, as every device's share packed for its kernel.
+
+Kernels own their layouts, so a split parameter's global array is just the shares end to end. It is only
+ever used inside `shard_map`, where each device sees its own.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jkv.models.config import ParamSpec
+from jkv.ops.interface import WeightFormat
+from jkv.options import EngineOptions
+from jkv.runtime.mesh import MODEL, partition_spec
+from jkv.runtime.state import Setup
+
+
+def weight_format(options: EngineOptions, kind: str = "matrix") -> WeightFormat:
+    # Token tables lose too much in 4 bits.
+    return "int8" if options.quantization and kind == "table" else options.quantization or options.dtype
+
+
+class Placer:
+    def __init__(self, setup: Setup, mesh: Mesh) -> None:
+        self._setup, self._mesh = setup, mesh
+
+    def shapes(self, spec: ParamSpec) -> Any:
+        axis, size, _ = self._split(spec)
+        shape = tuple(size if i == axis else n for i, n in enumerate(spec.shape))
+        if spec.kind == "array":
+            share = jax.ShapeDtypeStruct(shape, np.float32)
+        else:
+            share = self._setup.kernels.linear.shapes((shape[0], shape[1]), self._format(spec))
+        return jax.tree.map(lambda leaf: on_mesh(leaf, self._mesh, split=axis is not None), share)
+
+    def place(self, spec: ParamSpec, tensor: np.ndarray) -> Any:
+        axis, size, copies = self._split(spec)
+        packed: dict[int, Any] = {}
+        shares = []
+        for index, device in enumerate(self._mesh.devices.flat):
+            if device.process_index == jax.process_index():
+                part = 0 if axis is None else index // copies
+                if part not in packed:
+                    packed = {
+                        part: self._pack(spec, tensor if axis is None else _cut(tensor, axis, part, size))
+                    }
+                shares.append(jax.device_put(packed[part], device))
+
+        def join(whole: jax.ShapeDtypeStruct, *parts: jax.Array) -> jax.Array:
+            return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(parts))
+
+        # Waiting keeps the host from reading far ahead of the copies to the devices.
+        return jax.block_until_ready(jax.tree.map(join, self.shapes(spec), *shares))
+
+    def _split(self, spec: ParamSpec) -> tuple[int | None, int, int]:
+        """The axis that is split, a share's length on it, and how many devices hold the same share."""
+        setup, names = self._setup, tuple(partition_spec(spec.axes))
+        if MODEL not in names:
+            return None, 0, setup.shards
+        axis = names.index(MODEL)
+        parts = (
+            min(setup.shards, setup.config.num_kv_heads) if spec.axes[axis] == "kv_heads" else setup.shards
+        )
+        return axis, -(-spec.shape[axis] // parts), setup.shards // parts
+
+    def _format(self, spec: ParamSpec) -> WeightFormat:
+        return weight_format(self._setup.options, spec.kind)
+
+    def _pack(self, spec: ParamSpec, share: np.ndarray) -> Any:
+        if spec.kind == "array":
+            return share.astype(np.float32)
+        return self._setup.kernels.linear.pack(np.ascontiguousarray(share), self._format(spec))
+
+
+def on_mesh(share: Any, mesh: Mesh, split: bool) -> jax.ShapeDtypeStruct:
+    """The global shape of an array that every device holds either whole or its own `share` of."""
+    if not split:
+        return jax.ShapeDtypeStruct(share.shape, share.dtype, sharding=NamedSharding(mesh, PartitionSpec()))
+    shape = share.shape[0] * mesh.size, *share.shape[1:]
+    return jax.ShapeDtypeStruct(shape, share.dtype, sharding=NamedSharding(mesh, PartitionSpec(MODEL)))
+
+
+def _cut(tensor: np.ndarray, axis: int, part: int, size: int) -> np.ndarray:
+    share = tensor[(slice(None),) * axis + (slice(part * size, (part + 1) * size),)]
+    missing = [(0, size - n if i == axis else 0) for i, n in enumerate(share.shape)]
+    return np.pad(share, missing) if share.shape[axis] < size else share
