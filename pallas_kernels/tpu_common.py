@@ -27,16 +27,17 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
-def dot(a: Array, b: Array, b_axis: int) -> Array:
-    """A float32 product over a's last axis. float32 operands are not rounded to bfloat16."""
+def dot(subscripts: str, a: Array, b: Array) -> Array:
+    """A product that sums in float32, and does not round float32 operands to bfloat16."""
     precision = "highest" if a.dtype == jnp.float32 else "default"
-    axes = ((1,), (b_axis,)), ((), ())
-    return jax.lax.dot_general(a, b, axes, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def call_options(interpret: bool, *semantics: Any) -> dict[str, Any]:
+def call_options(interpret: bool, *semantics: Any, **options: Any) -> dict[str, Any]:
     """Arguments for `pallas_call`. The interpreter always looks for races."""
     return {
-        "compiler_params": pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_BYTES),
+        "compiler_params": pltpu.CompilerParams(
+            dimension_semantics=semantics, vmem_limit_bytes=VMEM_BYTES, **options
+        ),
         "interpret": pltpu.InterpretParams(detect_races=True) if interpret else False,
     }

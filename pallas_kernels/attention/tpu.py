@@ -88,7 +88,7 @@ class TpuAttention(TpuLayout):
         wide_keys = min(max(self.keys_per_tile or 512, heads.page_size), keys)
         narrow_keys = min(max(wide_keys * 4 // _power_of_two_below(kv_heads), wide_keys), keys)
         return Blocks(
-            kv_heads, queries, keys, Tile(min(narrow, rows), narrow_keys, True), Tile(wide, wide_keys, False)
+            kv_heads, queries, keys, Tile(min(narrow, rows), narrow_keys, kv_heads), Tile(wide, wide_keys, 1)
         )
 
     def attend(
@@ -150,7 +150,8 @@ def _attend(
         ],
         grid_spec=grid,
         name="jkv_paged_attention",
-        **call_options(interpret, "parallel", "arbitrary"),
+        # A bounds check costs more than the rest of starting a page's copy.
+        **call_options(interpret, "parallel", "arbitrary", disable_bounds_checks=True),
     )(items, by_head, *resident)
 
     value = padded_dim(heads) % LANES  # where a strip is shared, values are its second half

@@ -5,6 +5,7 @@ is computed, the pages of step n + 1 and the table entries of step n + 2 are on 
 borders of sequences and of query blocks.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -130,7 +131,13 @@ class Copies:
         following = self.items.after(step)
         pl.when(self.items.has(following))(lambda: self._start(following))
         slot = self.items.slot(step)
-        self._for_live_pages(step, lambda index: [copy.wait() for copy in self._page(0, slot, index)])
+
+        def wait(*index: Array) -> None:
+            for buffer in jax.tree.leaves(self.buffers):
+                part = buffer.at[slot, *index]  # a wait only counts bytes
+                pltpu.make_async_copy(part, part, self.pages_arrived.at[slot]).wait()
+
+        self._for_live_pages(step, wait, wait)
         return jax.tree.map(lambda buffer: buffer.at[slot], self.buffers)
 
     def _start(self, step: Step) -> None:
@@ -140,10 +147,18 @@ class Copies:
         slot, column = self.items.slot(step), self._column(step) & (LANES - 1)
 
         def start_page(index: Array) -> None:
-            for copy in self._page(self.ids[slot, 0, column + index], slot, index):
-                copy.start()
+            page = self.ids[slot, 0, column + index]
+            for pool, buffer in zip(jax.tree.leaves(self.pool), jax.tree.leaves(self.buffers), strict=True):
+                width = buffer.shape[-1]
+                first = 0 if width == pool.shape[-1] else pl.multiple_of(self.share * width, LANES)
+                rows = (page, slice(None)) if pool.ndim == 3 else (pl.ds(page, 1),)
+                source = pool.at[*rows, pl.ds(first, width)]
+                pltpu.make_async_copy(source, buffer.at[slot, index], self.pages_arrived.at[slot]).start()
 
-        self._for_live_pages(step, start_page)
+        def start_all() -> None:
+            pl.loop(0, self.buffers.codes.shape[1], unroll=True)(start_page)
+
+        self._for_live_pages(step, start_page, start_all)
 
     def _column(self, step: Step) -> Array:
         return step[1] * self.buffers.codes.shape[1]
@@ -153,24 +168,14 @@ class Copies:
         source = self.table.at[pl.ds(self.items.row[step[0]], 1), pl.ds(columns, LANES)]
         return pltpu.make_async_copy(source, self.ids.at[slot], self.ids_arrived.at[slot])
 
-    def _page(self, page: Array | int, slot: Array, index: Array) -> list[Any]:
-        def copy(pool: Any, buffer: Any) -> Any:
-            width = buffer.shape[-1]
-            lanes = pl.ds(0 if width == pool.shape[-1] else pl.multiple_of(self.share * width, LANES), width)
-            source = pool.at[page, :, lanes] if pool.ndim == 3 else pool.at[pl.ds(page, 1), lanes]
-            return pltpu.make_async_copy(source, buffer.at[slot, index], self.pages_arrived.at[slot])
-
-        return [
-            copy(*leaves) for leaves in zip(self.pool, self.buffers, strict=True) if leaves[0] is not None
-        ]
-
-    def _for_live_pages(self, step: Step, action: Any) -> None:
+    def _for_live_pages(self, step: Step, each: Callable[[Array], Any], whole: Callable[[], Any]) -> None:
+        """`whole` does the same as `each` for a full block, in fewer instructions."""
         _, pages, size, _ = self.buffers.codes.shape
         span, column = self.items.span(self.scoring, step[0]), self._column(step)
         low, high = span.blocks(size)
+        full = (div(span.near, size) <= column) & (column + pages <= high)
+        pl.when(full)(whole)
 
-        @pl.loop(jnp.maximum(low - column, 0), jnp.minimum(high - column, pages))
+        @pl.loop(jnp.maximum(low - column, 0), jnp.where(full, 0, jnp.minimum(high - column, pages)))
         def _(index: Array) -> None:
-            @pl.when(span.stride is None or span.meets((column + index) * size, size))
-            def _() -> None:
-                action(index)
+            pl.when(span.stride is None or span.meets((column + index) * size, size))(lambda: each(index))

@@ -5,8 +5,10 @@ A row is one query head of one token, and all the rows of a KV head share one pr
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
@@ -22,7 +24,16 @@ _LOWEST = -1e30  # finite, so that a row that has seen nothing makes no NaN
 class Tile(NamedTuple):
     rows: int
     keys: int
-    unroll: bool  # whether to interleave the heads, which hides the latency of small products
+    heads: int  # computed together, so that one's products overlap another's softmax
+
+
+class _Rows(NamedTuple):
+    """A tile starts at `top`. Rows `low:high` are the item's; the others may hold NaN, and must not change."""
+
+    top: Array
+    low: Array
+    high: Array
+    shift: Array  # from a token of the block to its position
 
 
 @dataclass(frozen=True)
@@ -70,55 +81,72 @@ class Softmax:
         def _(index: Array) -> None:
             top = aligned + index * tile.rows
             low, high = jnp.maximum(top, begin), jnp.minimum(top + tile.rows, end)
-            top = pl.multiple_of(jnp.minimum(top, self.peak.shape[1] - tile.rows), SUBLANES)
-            row = top + iota((tile.rows, LANES), 0)
-            token = ((row.astype(jnp.float32) + 0.5) * (1 / group)).astype(jnp.int32)  # no vector division
-            position = jnp.where((row >= low) & (row < high), token + shift, -1)
-            span = Span.of(self.scoring, div(low, group) + shift, div(high - 1, group) + shift + 1)
-            first, stop = span.blocks(tile.keys)
+            rows = _Rows(jnp.minimum(top, self.peak.shape[1] - tile.rows), low, high, shift)
+            earliest, latest = div(low, group) + shift, div(high - 1, group) + shift
+            by_any = Span.of(self.scoring, earliest, latest + 1)
+            by_all = Span.of(self.scoring, latest, earliest + 1)
+            first, stop = by_any.blocks(tile.keys)
 
             @pl.loop(jnp.maximum(first, block * tiles), jnp.minimum(stop, (block + 1) * tiles))
             def _(column: Array) -> None:
-                part = pl.ds((column - block * tiles) * per_tile, per_tile)
+                part, key = pl.ds((column - block * tiles) * per_tile, per_tile), column * tile.keys
                 some = TpuPages(*(None if ref is None else ref.at[part] for ref in pages))
-                self._add_tile(tile, some, pl.ds(top, tile.rows), position, span, column * tile.keys)
+                add = partial(self._add_tile, tile, some, rows, key)
+                # Masks are a third of the vector work, and only tiles at an edge need them.
+                inside = (by_all.near <= key) & (key + tile.keys <= by_all.high)
+                jax.lax.cond(inside, lambda: add(None), lambda: add(by_any))
 
     def _add_tile(
-        self, tile: Tile, pages: TpuPages, rows: Any, position: Array, span: Span, first_key: Array
+        self, tile: Tile, pages: TpuPages, rows: _Rows, first_key: Array, live: Span | None
     ) -> None:
+        """`live` is None if every row sees every key."""
         heads, scoring, dtype, width = self.heads, self.scoring, self.queries.dtype, self.mixed.shape[-1]
-        key = first_key + iota((1, tile.keys), 1)
         exponent = self._factor * math.log2(math.e)
 
-        def spread(x: Array, lanes: int) -> Array:
-            return jnp.tile(x, (1, lanes // LANES))
-
-        # A weight of zero does not hide NaN, so values that are not live must be masked too.
-        if jnp.issubdtype(heads.format.dtype, jnp.floating):
-            live = span.meets(first_key + iota((tile.keys, width), 0), 1).astype(jnp.float32).astype(dtype)
-
-        @pl.loop(0, self.peak.shape[0], unroll=tile.unroll)
+        @pl.loop(0, self.peak.shape[0], step=tile.heads)
         def _(head: Array) -> None:
-            scores = dot(self.queries[head, rows], load_codes(heads, pages.codes, head, 0, dtype), 1)
+            at = pl.ds(head, tile.heads), pl.ds(pl.multiple_of(rows.top, SUBLANES), tile.rows)
+            row, key = rows.top + iota((tile.rows, LANES), 0), first_key + iota((1, tile.keys), 1)
+
+            def load(read: Any, ref: Any, *args: Any) -> Array:
+                return jnp.stack([read(heads, ref, head + i, *args) for i in range(tile.heads)])
+
+            def store(ref: Any, new: Array) -> None:
+                mine = _spread(row, new.shape[-1])
+                ref[at] = jnp.where((rows.low <= mine) & (mine < rows.high), new, ref[at])
+
+            scores = dot("hqd,hkd->hqk", self.queries[at], load(load_codes, pages.codes, 0, dtype))
             if pages.scales is not None:
-                scores *= load_scales(heads, pages.scales, head, 0)
+                scores *= load(load_scales, pages.scales, 0)
             if scoring.soft_cap:
                 scores = jnp.tanh(scores * (scoring.scale / scoring.soft_cap))
-            scores = jnp.where(scoring.visible(spread(position, tile.keys), key), scores, -jnp.inf)
+            if live is not None:
+                token = ((row.astype(jnp.float32) + 0.5) * (1 / heads.group)).astype(
+                    jnp.int32
+                )  # row // group
+                scores = jnp.where(
+                    scoring.visible(_spread(token + rows.shift, tile.keys), key), scores, -jnp.inf
+                )
 
-            old_peak = self.peak[head, rows]
-            peak = jnp.maximum(old_peak, scores.max(1, keepdims=True))
-            weights = jnp.exp2((scores - spread(peak, tile.keys)) * exponent)
+            old_peak = self.peak[at]
+            peak = jnp.maximum(old_peak, scores.max(2, keepdims=True))
+            weights = jnp.exp2((scores - _spread(peak, tile.keys)) * exponent)
             decay = jnp.exp2((old_peak - peak) * exponent)
-            self.peak[head, rows] = peak
-            sums = sum(jnp.split(weights, tile.keys // LANES, 1), decay * self.total[head, rows])
-            self.total[head, rows] = sums
+            store(self.peak, peak)
+            store(self.total, sum(jnp.split(weights, tile.keys // LANES, 2), decay * self.total[at]))
 
-            values = load_codes(heads, pages.codes, head, 1, dtype)
-            if jnp.issubdtype(heads.format.dtype, jnp.floating):
-                values = jnp.where(live > 0, values, 0)
+            # A weight of zero does not hide NaN, so values and scales that are not live are masked too.
+            values = load(load_codes, pages.codes, 1, dtype)
+            if live is not None and jnp.issubdtype(heads.format.dtype, jnp.floating):
+                keep = live.meets(first_key + iota((tile.keys, width), 0), 1).astype(jnp.float32)
+                values = jnp.where(keep.astype(dtype) > 0, values, 0)
             if pages.scales is not None:
-                weights *= jnp.where(span.meets(key, 1), load_scales(heads, pages.scales, head, 1), 0)
-            # Rows of other sequences must not catch this one's NaN.
-            update = jnp.where(spread(position, width) >= 0, dot(weights.astype(dtype), values, 0), 0)
-            self.mixed[head, rows] = spread(decay, width) * self.mixed[head, rows] + update
+                scales = load(load_scales, pages.scales, 1)
+                weights *= scales if live is None else jnp.where(live.meets(key, 1), scales, 0)
+            update = dot("hqk,hkd->hqd", weights.astype(dtype), values)
+            store(self.mixed, _spread(decay, width) * self.mixed[at] + update)
+
+
+def _spread(x: Array, lanes: int) -> Array:
+    """Widens an array whose 128 lanes are all equal, which moves no data."""
+    return jnp.concatenate([x] * (lanes // LANES), -1)

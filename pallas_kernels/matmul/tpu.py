@@ -104,7 +104,7 @@ def _kernel(x: Any, words: Any, scales: Any, out: Any, total: Any) -> None:
         columns = pl.ds(pl.multiple_of(index * width, LANES), width)
         codes = pltpu.bitcast(words[:, columns], jnp.int4).astype(x.dtype).reshape(-1, _GROUP, width)
         scale = jnp.broadcast_to(scales[:, columns].astype(jnp.float32)[:, None], codes.shape)
-        total[:, columns] += dot(x[...], (codes * scale.astype(x.dtype)).reshape(-1, width), 0)
+        total[:, columns] += dot("ti,io->to", x[...], (codes * scale.astype(x.dtype)).reshape(-1, width))
 
     @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
     def _() -> None:
