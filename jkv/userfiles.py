@@ -144,6 +144,8 @@ def _encoding(head: bytes) -> str:
     if units and zeros[0] + zeros[1] >= 1.9 * units > 2 * zeros[3]:
         return "utf-32-be"
     even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    if abs(odd - even) * 100 > len(head) and max(odd, even) > 3 * min(odd, even):
+    # A stray zero in good UTF-8 proves nothing.
+    is_utf8 = "\ufffd" not in codecs.utf_8_decode(head, "replace", False)[0]
+    if max(odd, even) > max(3 * min(odd, even), len(head) / (8 if is_utf8 else 100)):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"

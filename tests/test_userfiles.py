@@ -46,7 +46,7 @@ def test_a_bad_line_spoils_no_other(tmp_path):
     ("read", "content", "reason"),
     [
         (read_text, b"a\nb\ncaf\xe9", "file, line 3: .*UTF-8"),
-        (read_text, b"a" * 300 + b"\n\0", "file, line 2: .*UTF-8"),
+        (read_text, b"some text\n\0", "file, line 2: .*UTF-8"),
         (lambda path: list(iter_text(path, chars=2)), b"a\nb\ncaf\xe9", "file, line 3: .*UTF-8"),
         (lambda path: list(read_jsonl(path)), b"1\n\n{", "file, line 3: not valid JSON"),
         (read_toml, b"a = 1\nb = ?", "file is not valid TOML: .*line 2"),

@@ -71,13 +71,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = build_app(argv)(argv, exit_on_error=False, print_error=False)
         sys.stdout.flush()
-    except (Error, CycloptsError) as error:
-        print("jkv: error:", *str(error).split(), file=sys.stderr)
-        return 2 if isinstance(error, ValueError | CycloptsError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         # The reader has left, as `head` does. Without this, Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (Error, CycloptsError, OSError) as error:
+        print("jkv: error:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, ValueError | CycloptsError) else 1
     return status or 0

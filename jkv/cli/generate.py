@@ -1,6 +1,7 @@
 """`jkv generate`."""
 
 import dataclasses
+import sys
 
 from jkv.cli.output import print_json, print_stream
 from jkv.errors import InvalidRequest
@@ -12,7 +13,7 @@ from jkv.userfiles import MAX_LINE_CHARS, read_text
 
 
 def run(
-    prompt: str,
+    prompt: str | None = None,
     /,
     *,
     model: str = DEFAULT_MODEL,
@@ -27,7 +28,7 @@ def run(
     Parameters
     ----------
     prompt
-        The prompt, or - to read it from standard input.
+        The prompt. Unset: read from a pipe or a redirected file.
     model
         A hub id or a folder.
     system
@@ -37,9 +38,9 @@ def run(
     json
         Print the whole result as JSON. Asking for logprobs does too.
     """
-    text = read_text("-", max_chars=MAX_LINE_CHARS) if prompt == "-" else prompt
+    text = read_text("-", max_chars=MAX_LINE_CHARS) if prompt is None and not sys.stdin.isatty() else prompt
     if not text:
-        raise InvalidRequest("the prompt is empty")
+        raise InvalidRequest('the prompt is empty; try jkv generate "Why is the sky blue?"')
     if raw and system is not None:
         raise InvalidRequest("--system needs the chat template, so it cannot be combined with --raw")
     with LLM(model, **options.model_dump(exclude_unset=True)) as llm:

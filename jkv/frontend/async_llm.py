@@ -43,16 +43,10 @@ class AsyncLLM(Frontend):
         """Yields output as it is made, in longer chunks for a slow reader. Closing it aborts the request."""
         request = await _prepare(self._request, prompt, params, priority)
         with self._router.running([request], asyncio.Event(), streaming=True) as call:
-            while True:
+            while call.streaming:
                 await call.signal.wait()
-                call.signal.clear()
-                error = call.error  # read first, so that tokens from before an error are not lost
-                for chunk in call.assemblers[0].chunks():
+                for chunk in call.new_chunks():
                     yield chunk
-                    if chunk.result:
-                        return
-                if error:
-                    raise error
 
     async def score(
         self,

@@ -52,7 +52,7 @@ class Frontend:
         self._owner = ""
         self._parent: Frontend | None = None
         if not self._builder.tokenizer.has_text:
-            log.warning("%s has no tokenizer.json: prompts must be token ids, and text is empty", model)
+            log.warning("%s has no tokenizer.json, so it works on token ids only", backend.info.model)
 
     def owned_by(self, owner: str) -> Self:
         """A view of the same engine for one tenant, which shares no cached prefix or pin with any other."""

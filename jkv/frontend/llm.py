@@ -96,13 +96,6 @@ class LLM(Frontend):
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
         with self._router.running([request], threading.Event(), streaming=True) as call:
-            while True:
+            while call.streaming:
                 call.signal.wait()
-                call.signal.clear()
-                error = call.error  # read first, so that tokens from before an error are not lost
-                for chunk in call.assemblers[0].chunks():
-                    yield chunk
-                    if chunk.result:
-                        return
-                if error:
-                    raise error
+                yield from call.new_chunks()

@@ -5,7 +5,7 @@ import itertools
 import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from jkv.errors import InvalidRequest
 from jkv.messages import EngineInfo, Request
@@ -22,7 +22,7 @@ Prompt = str | Sequence[int] | Sequence[Message]
 _ids = itertools.count(1)
 
 
-def is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
@@ -80,9 +80,9 @@ class RequestBuilder:
             self._refuse_huge(prompt)
             token_ids = self.tokenizer.encode(prompt) if prompt else []
         elif is_chat(prompt):
-            pieces = self.template.render(prompt, add_generation_prompt=add_generation_prompt)  # type: ignore[arg-type]
-            self._check_length(len(pieces) - 1)
-            self._refuse_huge("".join(pieces))
+            pieces = self.template.render(
+                prompt, add_generation_prompt=add_generation_prompt, check_size=self._refuse_huge
+            )
             token_ids = self.template.encode(pieces)
         elif isinstance(prompt, bytes | Mapping | set) or not hasattr(prompt, "__len__"):
             raise InvalidRequest(

@@ -11,7 +11,7 @@ from jkv.errors import Error
 from jkv.frontend.assembler import Assembler
 from jkv.frontend.backend import Backend
 from jkv.messages import Event, Request
-from jkv.results import Result
+from jkv.results import Chunk, Result
 from jkv.text.tokenizer import Tokenizer
 
 Signal = TypeVar("Signal", threading.Event, asyncio.Event)
@@ -29,6 +29,17 @@ class Call(Generic[Signal]):
         self.error: Error | None = None
         if not assemblers:
             signal.set()
+
+    def new_chunks(self) -> Iterator[Chunk]:
+        """A stream's news. Turns `streaming` off with the last chunk."""
+        self.signal.clear()
+        error = self.error  # read first, so that tokens from before an error are not lost
+        chunks = self.assemblers[0].chunks()
+        yield from chunks
+        if chunks and chunks[-1].result:
+            self.streaming = False
+        elif error:
+            raise error
 
     def results(self) -> list[Result]:
         if self.error:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -30,13 +30,28 @@ class ChatTemplate:
         self._named_tokens = files.named_tokens(tokenizer.settings)
         self.exists = self._source is not None
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> list[str]:
-        """The conversation as text, in pieces that must be encoded apart."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        check_size: Callable[[str], None] = lambda text: None,
+    ) -> list[str]:
+        """The conversation as text, in pieces that must be encoded apart.
+
+        `check_size` sees all the messages' text before anything slow happens.
+        """
         if not self.exists:
             raise InvalidRequest("this model has no chat template; send plain text or token ids instead")
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise InvalidRequest(f"a chat needs 1 to {MAX_MESSAGES} messages, not {len(messages)}")
-        plain = [self._plain(_checked(m, f"messages[{i}]"), f"messages[{i}]") for i, m in enumerate(messages)]
+        texts: list[str] = []
+        plain = [
+            _plain(_checked(m, f"messages[{i}]"), f"messages[{i}]", texts) for i, m in enumerate(messages)
+        ]
+        check_size(whole := "".join(texts))
+        if self._special_starts.search(whole):
+            plain = self._cut(plain)
         template = self._template
         try:
             text = template.render(
@@ -58,20 +73,12 @@ class ChatTemplate:
             ids += self._tokenizer.encode_continuation(piece)
         return ids
 
-    def _plain(self, value: Any, where: str, depth: int = 0) -> Any:
-        """A copy made of JSON types only, with special tokens cut."""
-        if depth > MAX_MESSAGE_DEPTH:
-            raise InvalidRequest(f"{where} is nested deeper than {MAX_MESSAGE_DEPTH} levels")
-        if isinstance(value, str):
-            check_text(value, where)
-            return self._special_starts.sub(rf"\g<0>{_CUT}", value)
-        if isinstance(value, Mapping):
-            return {self._plain(str(k), where): self._plain(v, where, depth + 1) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._plain(item, where, depth + 1) for item in value]
-        if value is None or isinstance(value, int | float):
-            return value
-        raise InvalidRequest(f"{where} holds a {type(value).__name__}; only JSON values are allowed")
+    def _cut(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._cut(key): self._cut(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._cut(item) for item in value]
+        return self._special_starts.sub(rf"\g<0>{_CUT}", value) if isinstance(value, str) else value
 
     @cached_property
     def _special_starts(self) -> re.Pattern[str]:
@@ -132,3 +139,19 @@ def _checked(message: Any, where: str) -> Message:
     if not isinstance(content, str):
         raise InvalidRequest(f"{where} needs text as its content")
     return {**message, "content": content}
+
+
+def _plain(value: Any, where: str, texts: list[str], depth: int = 0) -> Any:
+    """A copy made of JSON types only. Its strings are added to `texts`."""
+    if depth > MAX_MESSAGE_DEPTH:
+        raise InvalidRequest(f"{where} is nested deeper than {MAX_MESSAGE_DEPTH} levels")
+    if isinstance(value, str):
+        check_text(value, where)
+        texts.append(value)
+    elif isinstance(value, Mapping):
+        return {_plain(str(k), where, texts): _plain(v, where, texts, depth + 1) for k, v in value.items()}
+    elif isinstance(value, list | tuple):
+        return [_plain(item, where, texts, depth + 1) for item in value]
+    elif not (value is None or isinstance(value, int | float)):
+        raise InvalidRequest(f"{where} holds a {type(value).__name__}; only JSON values are allowed")
+    return value

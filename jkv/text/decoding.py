@@ -13,11 +13,12 @@ class TextStream:
     It works on each token's bytes, so the text does not depend on how the tokens were grouped.
     """
 
-    __slots__ = ("_held", "_partial", "_stops", "_tokenizer", "stopped")
+    __slots__ = ("_heads", "_held", "_partial", "_stops", "_tokenizer", "stopped")
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._stops = sorted(stops)
+        self._heads = {stop[0] for stop in stops}
         self._partial = b""  # the start of a character
         self._held = ""  # text that may turn out to start a stop string
         self.stopped = False
@@ -27,7 +28,7 @@ class TextStream:
         data = self._partial + self._tokenizer.output_bytes(token_ids)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        if not self._stops:
+        if not self._held and (not self._heads or self._heads.isdisjoint(text)):
             return text
         seen, text = len(self._held), self._held + text
         if may_stop:

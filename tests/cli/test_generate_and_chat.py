@@ -1,4 +1,3 @@
-import io
 import json
 import subprocess
 import sys
@@ -22,8 +21,10 @@ def jkv(tmp_path, monkeypatch, capsys):
         return run.core
 
     def run(*argv, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        return main(list(map(str, argv))), *capsys.readouterr()
+        (tmp_path / "stdin").write_text(stdin, encoding="utf-8")
+        with open(tmp_path / "stdin", encoding="utf-8") as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return main(list(map(str, argv))), *capsys.readouterr()
 
     run.prompt = lambda: run.core.tokenizer.decode(run.core.last_request.prompt)
     write_tokenizer(tmp_path)
@@ -45,6 +46,12 @@ def test_generate_is_raw_on_request_or_without_a_template(jkv, tmp_path):
     jkv("generate", "say:b;")
     assert jkv.prompt() == "say:b;"
     assert "no chat template" in jkv("chat")[2]
+
+
+def test_generate_reads_standard_input(jkv):
+    assert jkv("generate", "--raw", stdin="\ufeffsay:é;\r\n")[1] == "é\n"
+    assert jkv.prompt() == "say:é;\n"
+    assert "the prompt is empty" in jkv("generate")[2]
 
 
 def test_generate_prints_every_sample(jkv):
@@ -118,7 +125,6 @@ def test_flags_win_over_the_config_even_at_their_defaults(jkv, tmp_path):
         (["generate", "a", "--logit-bias", "{"], "", 2, "--logit-bias is not valid JSON"),
         (["generate", "a", "--raw", "--system", "s"], "", 2, "--system"),
         (["generate", ""], "", 2, "empty"),
-        (["generate"], "", 2, "PROMPT"),
         (["generat"], "", 2, "generat"),
         (["generate", "a"], "pagesize = 16", 2, "'pagesize'; the nearest valid name is 'page_size'"),
         (["generate", "a"], "model = 3", 2, "jkv.toml: model"),

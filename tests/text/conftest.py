@@ -47,7 +47,11 @@ def write_sentencepiece(folder, style):
         steps = [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]
         pipeline["normalizer"] = {"type": "Sequence", "normalizers": steps}
     (folder / "tokenizer.json").write_text(json.dumps(pipeline))
-    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": BOS_TEMPLATE}
+    settings = {
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+        "eos_token": "</s>",
+        "chat_template": BOS_TEMPLATE,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 

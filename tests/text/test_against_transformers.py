@@ -44,7 +44,7 @@ def assert_same_chat(ours, theirs):
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-160m"]
 )
 def test_real_tokenizers(name):
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     from jkv.models.checkpoint import Checkpoint
 
@@ -52,7 +52,9 @@ def test_real_tokenizers(name):
     ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     assert ours.vocab_size == len(theirs)
     assert theirs.eos_token_id in ours.eos_token_ids
-    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    # AutoTokenizer rebuilds SmolLM2's pipeline without its rule for digits. We follow the file.
+    as_saved = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")
+    assert [ours.encode(text) for text in TEXTS] == [as_saved.encode(text) for text in TEXTS]
     token_ids = random.Random(0).sample(range(ours.vocab_size), ours.vocab_size)
     stream = TextStream(ours)
     streamed = "".join(stream.add([token]) for token in token_ids) + stream.finish()
