@@ -8,9 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceStub
@@ -25,6 +29,41 @@ def wait_for(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.03)
     return value
+
+
+def failure(code, function, *args, **kwargs):
+    """Checks that a gRPC call fails with this code, and returns its message."""
+    try:
+        function(*args, **kwargs)
+    except grpc.RpcError as error:
+        assert error.code() == code, error
+        return error.details()
+    raise AssertionError(f"the call did not fail with {code}")
+
+
+def endless(stub, id="", **call):
+    """A stream that has begun, and that the fake core never ends."""
+    stream = stub.GenerateStream(pb.GenerateStreamRequest(prompt={"text": "endless"}, id=id), **call)
+    next(stream)
+    return stream
+
+
+def is_serving(channel, service="", *, watch=False):
+    stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest(service=service)
+    if watch:
+        return (reply.status == reply.SERVING for reply in stub.Watch(request))
+    return stub.Check(request).status == health_pb2.HealthCheckResponse.SERVING
+
+
+def fetch(url, body=None, headers=(), context=None):
+    """The status and text of a GET, or with a body of a POST."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        reply = urllib.request.urlopen(urllib.request.Request(url, data, dict(headers)), context=context)
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, reply.read().decode()
 
 
 class Server:
@@ -70,6 +109,11 @@ class Server:
 
     def stats(self, **call):
         return dict(self.stub.GetStats(pb.GetStatsRequest(), timeout=PATIENCE, **call).stats)
+
+    def metrics(self):
+        """Each sample's value, under its name and its labels' values."""
+        families = text_string_to_metric_families(fetch(f"{self.url}/metrics")[1])
+        return {" ".join([s.name, *s.labels.values()]): s.value for each in families for s in each.samples}
 
     def kill(self):
         self.process.kill()

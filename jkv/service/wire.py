@@ -19,6 +19,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 # With 20 alternatives a token takes under 300 bytes, and a character at most 4.
 PIECE_TOKENS = 4096
 PIECE_CHARACTERS = 2**18
+MESSAGE_BYTES = 3 * 2**20
 _MAX_ITEMS = 2**16
 
 
@@ -163,11 +164,11 @@ def _output_pieces(output: Output | Chunk) -> Iterator[pb.Result]:
 
 
 def _ending(result: Result, outputs: Sequence[Output | Chunk]) -> list[pb.Result]:
-    """The prompt, `outputs` and the usage, in few messages of at most about 3 MiB."""
+    """The prompt, `outputs` and the usage, in few messages of at most `MESSAGE_BYTES`."""
     messages, size = [pb.Result()], 0
     for piece in (*_prompt_pieces(result), *(piece for out in outputs for piece in _output_pieces(out))):
         size += piece.ByteSize()
-        if size > 3 * 2**20:
+        if size > MESSAGE_BYTES:
             messages.append(pb.Result())
             size = piece.ByteSize()
         messages[-1].MergeFrom(piece)
