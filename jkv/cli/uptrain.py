@@ -1,0 +1,74 @@
+"""`jkv uptrain`."""
+
+import collections
+from pathlib import Path
+
+import jax
+
+from jkv import uptrain
+from jkv.cli.output import print_json
+from jkv.errors import InvalidConfig
+from jkv.userfiles import read_toml
+
+LOG_LEVEL = "info"
+
+
+def run(
+    config: Path,
+    /,
+    *,
+    export: str | None = None,
+    step: int | None = None,
+    coordinator: str | None = None,
+    num_hosts: int = 1,
+    host_index: int = 0,
+    json: bool = False,
+) -> None:
+    """Train a converted checkpoint, resuming if the run was interrupted.
+
+    Parameters
+    ----------
+    config
+        A TOML file that describes the run.
+    export
+        Do not train: write a saved step to this folder, ready to serve.
+    step
+        The step to export. Unset: the latest.
+    coordinator
+        HOST:PORT of the first host, to train on several. Run the command on each.
+    num_hosts
+        How many hosts train.
+    host_index
+        This host's number, from 0.
+    json
+        Print the outcome as JSON.
+    """
+    if step is not None and not export:
+        raise InvalidConfig("--step needs --export")
+    values = read_toml(config)
+    try:
+        settings = uptrain.TrainConfig(**values)
+    except InvalidConfig as error:
+        raise InvalidConfig(f"{config}: {error}") from None
+    if coordinator or (num_hosts, host_index) != (1, 0):
+        _join(coordinator or "", num_hosts, host_index)
+    last: collections.deque[dict[str, float]] = collections.deque(maxlen=1)
+    if export:
+        uptrain.export(settings.output_dir, export, step=step)
+    folder = export or uptrain.train(settings, on_step=last.append)
+    if json:
+        print_json({"model": folder, "metrics": last[0] if last else None})
+    else:
+        print(f"The model is in {folder}")
+
+
+def _join(coordinator: str, count: int, index: int) -> None:
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and count > 1 and 0 <= index < count):
+        raise InvalidConfig(
+            "several hosts need --coordinator HOST:PORT, --num-hosts, and a --host-index below it"
+        )
+    bind = coordinator if host in ("127.0.0.1", "localhost") else None
+    jax.distributed.initialize(
+        coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=bind
+    )

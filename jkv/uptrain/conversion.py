@@ -1,0 +1,142 @@
+"""Converts a checkpoint to fewer KV heads, and measures what that costs."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from jkv.errors import InvalidConfig
+from jkv.models.checkpoint import Checkpoint, storage_errors, storage_path
+from jkv.models.config import ModelConfig
+from jkv.models.saving import save_checkpoint
+from jkv.params import SamplingParams
+from jkv.settings import Settings
+from jkv.text.tokenizer import Tokenizer
+from jkv.uptrain import evaluation
+from jkv.uptrain.calibration import collect
+from jkv.uptrain.evaluation import Windows, host_params, read_tokens, split_windows, window_perplexity
+from jkv.uptrain.heads import Method, merge_heads, with_kv_heads
+from jkv.userfiles import File
+
+logger = logging.getLogger(__name__)
+
+_LEAST_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """What `convert` measured. Cache bytes are for one token, in 16-bit pages."""
+
+    kv_heads_before: int
+    kv_heads_after: int
+    cache_bytes_before: int
+    cache_bytes_after: int
+    perplexity_before: float
+    perplexity_after: float
+    calibration_tokens: int
+    eval_tokens: int
+
+
+class _Options(Settings):
+    kv_heads: int
+    method: Method
+    calibration: Path | None
+    calibration_tokens: int = Field(ge=_LEAST_TOKENS, le=2**24)
+    eval_text: Path | None
+    eval_tokens: int = Field(ge=2, le=2**24)
+    seed: int = Field(ge=0)
+
+
+def convert(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    kv_heads: int,
+    method: Method = "fit",
+    calibration: File | None = None,
+    calibration_tokens: int = 8192,
+    eval_text: File | None = None,
+    eval_tokens: int = 2048,
+    seed: int = 0,
+) -> Conversion:
+    """Writes `model` with `kv_heads` KV heads to the folder `out`. The options are those of `jkv convert`."""
+    options = _Options(**{name: value for name, value in locals().items() if name in _Options.model_fields})
+    if method != "fit" and calibration and eval_text:
+        raise InvalidConfig(f"method {method} fits nothing, so with eval_text it has no use for calibration")
+    with storage_errors(out):
+        if (storage_path(out) / "config.json").exists():
+            raise InvalidConfig(f"{out} already holds a model; choose another folder, or delete it first")
+    checkpoint = Checkpoint.open(model)
+    before, after = checkpoint.config, with_kv_heads(checkpoint.config, options.kv_heads)
+    fitting, held_out = _texts(checkpoint, options)
+    params = host_params(checkpoint)
+    if fitting:
+        logger.info("Fitting on %d tokens", sum(map(len, fitting)))
+    if fitting and before.qk_norm:
+        logger.warning(
+            "This model normalizes each head's queries and keys, so key maps cannot be folded into Q. "
+            "Keys get a weighted mean with matched signs; values get the full fit"
+        )
+    statistics = collect(before, params, fitting) if fitting else ()
+    merged = merge_heads(before, params, options.kv_heads, method, statistics=statistics, seed=options.seed)
+    save_checkpoint(out, after, merged, text_files=checkpoint.folder)
+    logger.info("Wrote %s; measuring perplexity", out)
+    return Conversion(
+        kv_heads_before=before.num_kv_heads,
+        kv_heads_after=after.num_kv_heads,
+        cache_bytes_before=cache_bytes(before),
+        cache_bytes_after=cache_bytes(after),
+        perplexity_before=window_perplexity(before, params, held_out),
+        perplexity_after=window_perplexity(after, merged, held_out),
+        calibration_tokens=sum(map(len, fitting)),
+        eval_tokens=sum(map(len, held_out)),
+    )
+
+
+def cache_bytes(config: ModelConfig) -> int:
+    """Of one token's keys and values, at two bytes a number."""
+    return config.num_layers * 2 * config.num_kv_heads * config.head_dim * 2
+
+
+def _texts(checkpoint: Checkpoint, options: _Options) -> tuple[Windows, Windows]:
+    """Text to fit on, and other text to measure on."""
+    tokenizer = Tokenizer(checkpoint.folder)
+    length = min(evaluation.CONTEXT, checkpoint.config.max_positions)
+    to_fit = options.calibration_tokens if options.method == "fit" else 0
+    to_hold = 0 if options.eval_text else options.eval_tokens
+    given = (
+        read_tokens(options.eval_text, tokenizer, options.eval_tokens, least=2) if options.eval_text else []
+    )
+    if options.calibration:
+        tokens = read_tokens(
+            options.calibration, tokenizer, to_fit + to_hold, least=_LEAST_TOKENS if to_fit else 2
+        )
+        cut = len(tokens) * to_fit // (to_fit + to_hold)  # A short file is split in the same proportion.
+        cut = min(cut, len(tokens) - 2) if to_hold else cut
+        fitting, held_out = (split_windows(part, tokenizer, length) for part in (tokens[:cut], tokens[cut:]))
+    else:
+        sizes = [[min(length, total - at) for at in range(0, total, length)] for total in (to_fit, to_hold)]
+        sampled = _sample(checkpoint, tokenizer, sizes[0] + sizes[1], options.seed)
+        fitting, held_out = sampled[: len(sizes[0])], sampled[len(sizes[0]) :]
+    return fitting, held_out or split_windows(given, tokenizer, length)
+
+
+def _sample(checkpoint: Checkpoint, tokenizer: Tokenizer, lengths: list[int], seed: int) -> Windows:
+    if not lengths:
+        return []
+    from jkv.frontend.llm import LLM
+
+    logger.info("Sampling %d tokens from the model", sum(lengths))
+    start = (tokenizer.encode("")[:1] if tokenizer.has_text else []) or [*tokenizer.eos_token_ids, 0][:1]
+    requests = [
+        SamplingParams(max_tokens=length - 1, ignore_eos=True, seed=seed * 2**24 + index)
+        for index, length in enumerate(lengths)
+    ]
+    with LLM(checkpoint.name, max_model_len=max(lengths), max_num_seqs=min(len(lengths), 64)) as llm:
+        return [
+            start + result.outputs[0].token_ids for result in llm.generate([start] * len(lengths), requests)
+        ]

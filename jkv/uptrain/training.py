@@ -1,0 +1,186 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import rich.console
+import rich.progress
+from jax.experimental import multihost_utils
+
+from jkv.errors import Error, InvalidConfig
+from jkv.models.checkpoint import Checkpoint
+from jkv.models.config import ParamSpec
+from jkv.models.loading import random_params, read_params
+from jkv.runtime.mesh import make_mesh
+from jkv.text.tokenizer import Tokenizer
+from jkv.uptrain.config import TrainConfig
+from jkv.uptrain.data import Corpus, Position, Sequences
+from jkv.uptrain.runs import Run
+from jkv.uptrain.step import Params, Program, Rates, State
+
+logger = logging.getLogger(__name__)
+
+Metrics = dict[str, float]
+
+_LOG_SECONDS = 10
+
+
+class Diverged(Error):
+    """Training stopped on a loss, gradient or weight that is not finite."""
+
+
+def train(
+    config: TrainConfig,
+    *,
+    devices: Sequence[Any] | None = None,
+    on_step: Callable[[Metrics], None] | None = None,
+) -> Path:
+    """Runs or resumes training, and returns the folder of the trained model.
+
+    `devices` defaults to all of every host. `on_step` gets each line of metrics.jsonl.
+    """
+    model = Checkpoint.open(config.model, weights=not config.from_scratch)
+    teacher = Checkpoint.open(config.teacher) if config.teacher else None
+    tokenizer = Tokenizer(_tokenizer_folder(config.tokenizer) if config.tokenizer else model.folder)
+    corpus = Corpus(config.data, tokenizer, config.text_field)
+    devices = devices or jax.devices()
+    _check(config, model, teacher, tokenizer, len(devices))
+    program = Program.of(
+        config,
+        model.config,
+        teacher.config if teacher else None,
+        make_mesh(devices, config.tensor_parallel_size),
+    )
+    run = Run(config.output_dir)
+    with run.opened(training=True):
+        if run.steps():
+            done, state, position = run.resume(config, program.abstract_state())
+            logger.info("Resuming after step %d of %d", done, config.steps)
+        else:
+            arrays = (
+                random_params(model.config, seed=config.seed) if config.from_scratch else read_params(model)
+            )
+            params, dtype = _place(arrays, program.abstract_state().params)
+            run.begin(config, model.config, tokenizer.folder, dtype)
+            done, state, position = 0, program.start(params), Position()
+        guide = _place(read_params(teacher), program.abstract_teacher())[0] if teacher else {}
+        sequences = Sequences(corpus, config.sequence_length + 1, config.seed, position)
+        for metrics in _shown(
+            _steps(config, program, run, state, guide, sequences, done), done, config.steps
+        ):
+            if on_step:
+                on_step(metrics)
+        run.export(run.folder / "model", config.steps, overwrite=True)
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("exported")
+    return run.folder / "model"
+
+
+def _steps(
+    config: TrainConfig,
+    program: Program,
+    run: Run,
+    state: State,
+    teacher: Params,
+    sequences: Sequences,
+    done: int,
+) -> Iterator[Metrics]:
+    like = program.abstract_batch(config)
+    for step in range(done + 1, config.steps + 1):
+        started = time.monotonic()
+        batch = _put(sequences.take(math.prod(like.shape[:-1])).reshape(like.shape), like)
+        state, measured = program.step(state, teacher, batch, Rates.of(config, step))
+        metrics = {name: float(value) for name, value in jax.device_get(measured).items()}
+        if bad := [
+            name for name in ("loss", "gradient_norm", "weight_norm") if not math.isfinite(metrics[name])
+        ]:
+            if "loss" in bad:  # Then the weights that went into this step are no place to resume from.
+                run.delete([saved for saved in run.steps() if saved == step - 1])
+            kept = (
+                f"the checkpoint of step {run.steps()[-1]} is intact" if run.steps() else "no step is saved"
+            )
+            raise Diverged(
+                f"the {bad[0].replace('_', ' ')} is {metrics[bad[0]]} at step {step}; {kept}. "
+                "Lower learning_rate and run again"
+            )
+        place = {"step": step, "tokens": step * config.tokens_per_step, "epoch": sequences.position.epoch}
+        metrics = (
+            place | metrics | {"learning_rate": config.rate(step), "seconds": time.monotonic() - started}
+        )
+        run.log(metrics)
+        last = step == config.steps
+        if last or step % config.checkpoint_every == 0:
+            run.save(step, state, sequences.position)
+        if (
+            config.keep_checkpoints
+        ):  # A checkpoint displaces an older one only once it has given a finite loss.
+            run.delete([saved for saved in run.steps() if last or saved < step][: -config.keep_checkpoints])
+        yield metrics
+
+
+def _shown(steps: Iterable[Metrics], done: int, total: int) -> Iterator[Metrics]:
+    """A bar in a terminal or a notebook, and elsewhere a log line now and then."""
+    console = rich.console.Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    with rich.progress.Progress(console=console, disable=not live) as bar:
+        task, logged = bar.add_task("compiling", completed=done, total=total), -math.inf
+        for metrics in steps:
+            text = f"step {metrics['step']} of {total}, loss {metrics['loss']:.4f}"
+            bar.update(task, advance=1, description=text)
+            if not live and (time.monotonic() > logged + _LOG_SECONDS or metrics["step"] == total):
+                logger.info(text)
+                logged = time.monotonic()
+            yield metrics
+
+
+def _place(arrays: Iterable[tuple[ParamSpec, np.ndarray]], like: Params) -> tuple[Params, str]:
+    """Shards parameters one at a time. Also returns the dtype that the embedding was stored in."""
+    params, dtypes = {}, {}
+    for spec, array in arrays:
+        params[spec.name], dtypes[spec.name] = _put(array, like[spec.name]), array.dtype.name
+    return params, dtypes["embed"]
+
+
+def _put(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.make_array_from_callback(
+        like.shape, like.sharding, lambda part: array[part].astype(like.dtype)
+    )
+
+
+def _tokenizer_folder(name: str) -> Path:
+    return Path(name) if Path(name).is_dir() else Checkpoint.open(name, weights=False).folder
+
+
+def _check(
+    config: TrainConfig, model: Checkpoint, teacher: Checkpoint | None, tokenizer: Tokenizer, devices: int
+) -> None:
+    for file in config.data:
+        if not file.is_file():
+            raise InvalidConfig(f"data: {file} is not a file")
+    if model.folder.resolve() == (config.output_dir / "model").resolve():
+        raise InvalidConfig(f"training would overwrite {config.model}; choose another output_dir")
+    for each in filter(None, (model, teacher)):
+        if config.sequence_length > (limit := each.config.max_positions):
+            raise InvalidConfig(f"sequence_length is {config.sequence_length}, but {each.name} takes {limit}")
+        if tokenizer.vocab_size > (rows := each.config.vocab_size):
+            raise InvalidConfig(
+                f"the tokenizer has {tokenizer.vocab_size} tokens, but {each.name} has {rows}"
+            )
+    if (
+        teacher
+        and (theirs := Tokenizer(teacher.folder)).has_text
+        and theirs.vocab_digest() != tokenizer.vocab_digest()
+    ):
+        raise InvalidConfig(f"the teacher {teacher.name} has a different vocabulary")
+    if devices % config.tensor_parallel_size:
+        raise InvalidConfig(f"tensor_parallel_size must divide the number of devices, {devices}")
+    if config.batch_size % (copies := devices // config.tensor_parallel_size):
+        raise InvalidConfig(f"batch_size must be a multiple of {copies}, the number of devices that split it")

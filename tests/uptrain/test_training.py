@@ -1,0 +1,279 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jkv import InvalidConfig, cli
+from jkv.models.checkpoint import Checkpoint
+from jkv.runtime.mesh import make_mesh
+from jkv.text.tokenizer import Tokenizer
+from jkv.uptrain import Diverged, TrainConfig, export, train
+from jkv.uptrain.data import Corpus, Position, Sequences
+from jkv.uptrain.evaluation import host_params
+from jkv.uptrain.step import Program, Rates
+from jkv.userfiles import read_toml
+from tests import tiny
+
+STEP_TOKENS = 4 * 16
+
+
+def run(config, devices=1, **options):
+    return train(config, devices=jax.devices()[:devices], **options)
+
+
+def weights(folder):
+    return host_params(Checkpoint.open(folder))
+
+
+def logged(config, key):
+    return [json.loads(line)[key] for line in (config.output_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved_steps(config):
+    return sorted(int(folder.name) for folder in (config.output_dir / "checkpoints").iterdir())
+
+
+def first_batch(config):
+    corpus = Corpus(config.data, Tokenizer(config.model))
+    return Sequences(corpus, config.sequence_length + 1, config.seed, Position()).take(config.batch_size)
+
+
+def write_toml(config):
+    file = config.output_dir.with_suffix(".toml")
+    values = config.model_dump(mode="json", exclude_unset=True)
+    file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
+    return str(file)
+
+
+def assert_same_training(config, reference):
+    for key in ("loss", "gradient_norm"):
+        np.testing.assert_allclose(logged(config, key), logged(reference, key), rtol=1e-4)
+    ours, theirs = (weights(each.output_dir / "model") for each in (config, reference))
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=2e-4)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """A finished run of six steps on one device."""
+    folder = tmp_path_factory.mktemp("training")
+    (folder / "text.txt").write_text("".join(f"{n} times {n} is {n * n}. " for n in range(12)))
+    config = TrainConfig(
+        model=tiny.write_model(folder / "start", num_hidden_layers=1),
+        data=folder / "text.txt",
+        output_dir=folder / "run",
+        tokens=6 * STEP_TOKENS,
+        sequence_length=16,
+        batch_size=4,
+        learning_rate=3e-3,
+        checkpoint_every=3,
+    )
+    run(config)
+    return config
+
+
+@pytest.fixture
+def config(reference, tmp_path):
+    return reference.replace(output_dir=tmp_path / "run")
+
+
+@pytest.fixture
+def finished(reference, config):
+    shutil.copytree(reference.output_dir, config.output_dir)
+    return config
+
+
+def test_the_loss_is_the_next_token_loss_and_it_falls(reference):
+    rows = first_batch(reference)
+    expected = [-tiny.dense_logprobs(reference.model, row[:-1])[np.arange(16), row[1:]] for row in rows]
+    losses = logged(reference, "loss")
+    assert losses[0] == pytest.approx(np.mean(expected), rel=1e-5)
+    assert losses[-1] < losses[0] - 1
+    assert logged(reference, "tokens") == [STEP_TOKENS * step for step in range(1, 7)]
+    assert logged(reference, "epoch")[::5] == [0, 1]
+
+
+def test_a_killed_run_resumes_bit_for_bit(reference, config):
+    script = """if True:
+        import os, sys, jax
+        from jkv import uptrain, userfiles
+        config = uptrain.TrainConfig(**userfiles.read_toml(sys.argv[1]))
+        uptrain.train(config, devices=jax.devices()[:1], on_step=lambda m: m["step"] == 5 and os.kill(os.getpid(), 9))
+    """
+    killed = subprocess.run([sys.executable, "-c", script, write_toml(config)], timeout=600)
+    assert killed.returncode == -signal.SIGKILL
+    shutil.copytree(
+        config.output_dir / "checkpoints/3", config.output_dir / "checkpoints/6.orbax-checkpoint-tmp"
+    )
+    steps = []
+    folder = run(config, on_step=lambda metrics: steps.append(metrics["step"]))
+    assert steps == [4, 5, 6]
+    assert logged(config, "loss") == logged(reference, "loss")
+    expected = reference.output_dir / "model" / "model.safetensors"
+    assert (folder / "model.safetensors").read_bytes() == expected.read_bytes()
+
+
+def test_four_devices_with_accumulation_match_one(reference, finished):
+    config = finished.replace(output_dir=finished.output_dir.with_name("four"))
+    config = config.replace(batch_size=2, accumulation=2, tensor_parallel_size=2, remat=False)
+    run(config, devices=4)
+    assert_same_training(config, reference)
+
+
+def test_two_hosts_resume_from_one_and_match_it(reference, finished):
+    shutil.rmtree(finished.output_dir / "checkpoints" / "6")
+    shutil.rmtree(finished.output_dir / "model")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "jkv", "uptrain", write_toml(finished), "--json", "--num-hosts=2"]
+    hosts = [
+        subprocess.Popen(
+            [*command, f"--coordinator={address}", f"--host-index={index}"],
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index in range(2)
+    ]
+    try:
+        outputs = [host.communicate(timeout=600) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], outputs
+    assert json.loads(outputs[0][0].splitlines()[-1])["metrics"]["step"] == 6
+    assert "step 6 of 6, loss" in outputs[0][1]
+    assert_same_training(finished, reference)
+
+
+def test_distilling_into_attention_alone_with_adafactor(config, tmp_path):
+    teacher = tiny.write_model(tmp_path / "teacher", seed=1, num_hidden_layers=1)
+    config = config.replace(teacher=teacher, trainable="attention", optimizer="adafactor", dtype="bfloat16")
+    before, after = weights(config.model), weights(run(config.replace(learning_rate=0.1)))
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert changed == {f"layers.0.{name}" for name in "qkvo"}
+    rows = first_batch(config)[:, :-1]
+    wanted, own = (
+        np.stack([tiny.dense_logprobs(model, row) for row in rows]) for model in (teacher, config.model)
+    )
+    divergence = (np.exp(wanted) * (wanted - own)).sum(-1).mean()
+    losses = logged(config, "loss")
+    assert 1e-5 < abs(losses[0] / divergence - 1) < 0.02  # near, but rounded
+    assert losses[-1] < losses[0]
+
+
+def test_clipping_and_weight_decay(config):
+    """With the gradient clipped to nothing, a step only decays the matrices."""
+    config = config.replace(tokens=1, clip_norm=1e-15, weight_decay=0.5, learning_rate=0.2, decay="none")
+    before, after = weights(config.model), weights(run(config))
+    for name, old in before.items():
+        np.testing.assert_allclose(after[name], old * (0.9 if old.ndim == 2 else 1), atol=1e-6)
+
+
+def test_a_run_from_a_config_alone(config, tmp_path):
+    shape = shutil.copy(Path(config.model, "config.json"), tmp_path / "shape.json")
+    folder = run(config.replace(model=shape, tokenizer=config.model, from_scratch=True, keep_checkpoints=1))
+    assert logged(config, "loss")[0] == pytest.approx(np.log(tiny.VOCAB_SIZE), abs=0.1)
+    assert Tokenizer(folder).encode("a") == [97]
+    assert saved_steps(config) == [6]
+
+
+def test_any_saved_step_exports(reference, finished, tmp_path, capsys):
+    assert (
+        cli.main(["uptrain", write_toml(finished), "--export", str(tmp_path / "three"), "--step", "3"]) == 0
+    )
+    rows = Sequences(Corpus(finished.data, Tokenizer(tmp_path / "three")), 17, 0, Position()).take(16)[12:]
+    losses = [-tiny.dense_logprobs(tmp_path / "three", row[:-1])[np.arange(16), row[1:]] for row in rows]
+    assert np.mean(losses) == pytest.approx(logged(reference, "loss")[3], rel=1e-5)
+    with pytest.raises(InvalidConfig, match=r"no checkpoint at step 4; its steps are \[3, 6\]"):
+        export(finished.output_dir, tmp_path / "four", step=4)
+    with pytest.raises(InvalidConfig, match="holds no training run"):
+        export(tmp_path, tmp_path / "none")
+
+
+def test_divergence_leaves_the_last_good_checkpoint(reference, finished):
+    longer = finished.replace(tokens=9 * STEP_TOKENS, checkpoint_every=1, keep_checkpoints=1)
+    with pytest.raises(Diverged, match="the checkpoint of step 6 is intact"):
+        run(longer.replace(learning_rate=1e30))
+    export(finished.output_dir, finished.output_dir / "rescued")
+    np.testing.assert_equal(weights(finished.output_dir / "rescued"), weights(reference.output_dir / "model"))
+    run(longer.replace(checkpoint_every=9))
+    assert logged(longer, "step") == list(range(1, 10))
+
+
+def test_a_folder_is_resumed_only_by_its_own_run(finished):
+    with pytest.raises(InvalidConfig, match="started with batch_size = 4, not 2"):
+        run(finished.replace(batch_size=2))
+    with pytest.raises(InvalidConfig, match="at step 6, past the budget's 1 steps"):
+        run(finished.replace(tokens=1))
+    with pytest.raises(InvalidConfig, match="another process is training"):
+        run(finished.replace(tokens=7 * STEP_TOKENS), on_step=lambda _: run(finished))
+    (finished.output_dir / "run.json").write_text('{"version": 2}')
+    with pytest.raises(InvalidConfig, match="a newer jkv"):
+        run(finished)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tokens": None}, "either tokens or pretraining_tokens"),
+        ({"pretraining_tokens": 9}, "either tokens or pretraining_tokens"),
+        ({"share": 0.1}, "share needs pretraining_tokens"),
+        ({"lerning_rate": 1}, "nearest valid name is 'learning_rate'"),
+        ({"data": "absent.txt"}, "absent.txt is not a file"),
+        ({"output_dir": "file:///runs"}, "not a URL"),
+        ({"sequence_length": 513}, "takes 512"),
+        ({"batch_size": 3}, "multiple of 2"),
+        ({"tensor_parallel_size": 3}, "must divide the number of devices"),
+    ],
+)
+def test_bad_settings_are_refused(config, changes, message):
+    with pytest.raises(InvalidConfig, match=message):
+        run(config.replace(**changes), devices=2)
+    assert not config.output_dir.exists()
+
+
+def test_budget_and_schedule(config):
+    config = config.replace(tokens=None, pretraining_tokens=2000 * STEP_TOKENS, learning_rate=1, warmup=0.2)
+    assert (config.steps, config.replace(share=0.1).steps) == (100, 200)
+    for decay, quarter, end in ("cosine", 0.8682, 0.1), ("linear", 0.775, 0.1), ("none", 1, 1):
+        rates = [config.replace(decay=decay).rate(step) for step in (1, 20, 40, 100)]
+        assert rates == pytest.approx([0.05, 1, quarter, end], abs=1e-4)
+
+
+def test_remat_recomputes_products(config):
+    def products(remat):
+        model, mesh = Checkpoint.open(config.model).config, make_mesh(jax.devices()[:1])
+        program = Program.of(config.replace(remat=remat), model, None, mesh)
+        traced = program.step.trace(program.abstract_state(), {}, program.abstract_batch(config), Rates())
+        return str(traced.jaxpr).count("dot_general")
+
+    assert products(True) > products(False)
+
+
+@pytest.mark.compile
+def test_the_step_of_an_8b_model_fits_a_tpu_slice():
+    from jkv.ops.targets import parse_target
+    from jkv.uptrain.heads import with_kv_heads
+
+    config = TrainConfig(**read_toml(Path(__file__).parents[2] / "configs/uptrain/llama-8b.toml"))
+    model, target = (
+        with_kv_heads(Checkpoint.open("llama-3-8b", weights=False).config, 2),
+        parse_target("v6e-16"),
+    )
+    program = Program.of(config, model, None, make_mesh(target.devices(), config.tensor_parallel_size))
+    assert program.dtype == "bfloat16"
+    lowered = program.step.lower(program.abstract_state(), {}, program.abstract_batch(config), Rates())
+    memory = lowered.compile().memory_analysis()
+    print(memory)
+    assert 7.8e9 * 4 / 16 < memory.argument_size_in_bytes < 8e9 * 4 / 15  # Each chip holds its share alone.
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < target.chip.memory
