@@ -106,7 +106,10 @@ def _accelerator_offers(
             logger.warning("THE PALLAS KERNELS DO NOT LOAD, so jkv falls back to slower ones: %s", error)
             reasons.append("the Pallas kernels do not load")
         else:
-            yield "attention", getattr(attention, f"{platform.title()}Attention")()
+            if platform == "gpu" and dtype == jnp.float32:
+                reasons.append("the GPU attention kernel multiplies in bfloat16, not float32")
+            else:
+                yield "attention", getattr(attention, f"{platform.title()}Attention")()
             yield "verify", verification.verify
             if weight_format == "int4" and dtype == jnp.bfloat16:
                 yield "linear", XlaLinear(int4=getattr(matmul, f"{platform.title()}Int4")())

@@ -37,12 +37,28 @@ CHIPS = {
 
 
 @dataclass(frozen=True)
+class _StandIn:
+    """As much of a device as choosing kernels and laying out a mesh ask for."""
+
+    id: int
+    platform: str
+    device_kind: str
+    compute_capability: str | None
+    process_index: int = 0
+
+
+@dataclass(frozen=True)
 class Target:
     chip: Chip
     count: int
 
     def __str__(self) -> str:
         return f"{self.chip.name}-{self.count}"
+
+    def stand_ins(self) -> list[Any]:
+        """Devices to size a model for, which need no compiler."""
+        capability = f"{self.chip.cuda[0]}.0" if self.chip.cuda else None
+        return [_StandIn(i, self.chip.platform, self.chip.name, capability) for i in range(self.count)]
 
     def devices(self) -> list[Any]:
         """Devices that compile and cannot run. Pallas needs `use_abstract_mesh` to lower for them."""
