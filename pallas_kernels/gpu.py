@@ -26,6 +26,25 @@ def lacks_interpreter() -> str | None:
     return None
 
 
+def lacks_jax(interpret: bool) -> str | None:
+    """Why this JAX cannot run the kernels, or None if it can."""
+    if interpret:
+        return lacks_interpreter()
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernels need JAX 0.11.2 or later, and this is {jax.__version__}"
+    return None
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def pad_to(x: jax.Array, *shape: int) -> jax.Array:
+    """Adds zeros to the last axes."""
+    shape = x.shape[: -len(shape)] + shape
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+
+
 def launch(
     body: Callable[..., None],
     name: str,
@@ -33,6 +52,7 @@ def launch(
     grid: dict[str, int],
     interpret: bool,
     approx_math: bool = False,
+    reduction_bytes: int = 0,  # of shared memory, for reductions across warps
     **options: Any,
 ) -> Callable[..., Any]:
     """`plgpu.kernel` under a name that shows in the compiled program. The interpreter raises on a race."""
@@ -43,7 +63,9 @@ def launch(
         grid_names=tuple(grid),
         # The kernels state their layouts, so they lower alike on JAX versions that infer them differently.
         compiler_params=plgpu.CompilerParams(
-            approx_math=approx_math, lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=approx_math,
+            reduction_scratch_bytes=reduction_bytes,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True, on_race="raise") if interpret else None,
         **options,

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
 from pallas_kernels import gpu
 from pallas_kernels.attention.gpu_kernel import Scratch, Worker, ring_size, scratch
@@ -21,13 +20,7 @@ from pallas_kernels.attention.plain_layout import PlainLayout, PlainPages
 def _padded(heads: Heads) -> Heads:
     """Shared memory is swizzled in runs of at least 32 bytes."""
     run = 32 if heads.format.scaled else 16
-    return replace(heads, dim=pl.cdiv(heads.dim, run) * run)
-
-
-def _pad(x: Array, *shape: int) -> Array:
-    """Adds zeros to the last axes."""
-    shape = x.shape[: -len(shape)] + shape
-    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+    return replace(heads, dim=gpu.round_up(heads.dim, run))
 
 
 @dataclass(frozen=True)
@@ -46,10 +39,11 @@ class GpuAttention(PlainLayout):
         if self.block_rows not in (64, 128) or self.block_keys not in (None, 32, 64, 128):
             raise ValueError("block_rows must be 64 or 128, and block_keys 32, 64 or 128")
 
-    def blocks(self, heads: Heads) -> Blocks | None:
-        """The largest block of keys for which enough stages fit in shared memory, and as many as fit, to 6."""
+    def blocks(self, heads: Heads, *, strided: bool = False) -> Blocks | None:
+        """The largest block of keys with enough stages in shared memory, and as many as fit, up to 6."""
         dim, scaled = _padded(heads).dim, heads.format.scaled
-        for keys in [self.block_keys] if self.block_keys else [128, 64, 32]:
+        sizes = [64, 32] if strided else [128, 64, 32]  # a stride's mask takes registers
+        for keys in [self.block_keys] if self.block_keys else sizes:
             free = gpu.SMEM_BYTES - self.block_rows * dim * 2
             if scaled:
                 free -= ring_size(heads, 0) * keys * dim * 4
@@ -70,21 +64,22 @@ class GpuAttention(PlainLayout):
             return f"the head size, {heads.dim}, is over 256"
         if self.blocks(heads) is None:
             return "the block sizes given leave too few stages, or overflow shared memory"
-        return gpu.lacks_interpreter() if self.interpret else None
+        return gpu.lacks_jax(self.interpret)
 
     def allocate(self, heads: Heads, num_pages: int) -> PlainPages:
         return super().allocate(_padded(heads), num_pages)
 
     def write(self, heads: Heads, pages: PlainPages, keys: Array, values: Array, slots: Array) -> PlainPages:
         heads = _padded(heads)
-        return super().write(heads, pages, _pad(keys, heads.dim), _pad(values, heads.dim), slots)
+        return super().write(heads, pages, gpu.pad_to(keys, heads.dim), gpu.pad_to(values, heads.dim), slots)
 
     def attend(
         self, heads: Heads, scoring: Scoring, pages: PlainPages, queries: Array, batch: Ragged
     ) -> tuple[Array, Array]:
         if reason := self.lacks(heads):
             raise ValueError(reason)
-        return _attend(_padded(heads), scoring, self.blocks(heads), self.interpret, pages, queries, batch)
+        blocks = self.blocks(heads, strided=scoring.stride is not None)
+        return _attend(_padded(heads), scoring, blocks, self.interpret, pages, queries, batch)
 
 
 # Under its own jit, the kernel is traced and lowered once for all layers.
@@ -102,18 +97,16 @@ def _attend(
     plan, job, row = schedule(heads, scoring, blocks, batch, tokens)
     jobs, rows = plan.jobs, tokens * heads.group
     by_head = queries.astype(jnp.bfloat16).reshape(tokens, heads.kv_heads, heads.group, dim).swapaxes(0, 1)
-    by_head = _pad(by_head.reshape(-1, rows, dim), pl.cdiv(rows, gpu.MMA_ROWS) * gpu.MMA_ROWS, heads.dim)
+    by_head = gpu.pad_to(by_head.reshape(-1, rows, dim), gpu.round_up(rows, gpu.MMA_ROWS), heads.dim)
 
     def body(*refs: Any, **smem: Any) -> None:
         Worker(heads, scoring, blocks, *refs, Scratch(**smem)).run()
 
-    # Rounding adds at most two strips to a sequence's rows, and each cut adds one piece.
-    strips = heads.kv_heads * (rows // gpu.STRIP + 2 * min(len(batch.kv_len), tokens))
     out, lse = gpu.launch(
         body,
         "jkv_paged_attention",
         out_type=(
-            jax.ShapeDtypeStruct((strips * gpu.STRIP + blocks.workers * blocks.rows, heads.dim), jnp.bfloat16),
+            jax.ShapeDtypeStruct((blocks.out_rows(heads, tokens, len(batch.row)), heads.dim), jnp.bfloat16),
             jax.ShapeDtypeStruct((len(jobs.rows) + blocks.workers, blocks.rows), jnp.float32),
         ),
         scratch_types=scratch(heads, blocks)._asdict(),

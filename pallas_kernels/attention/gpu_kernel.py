@@ -102,7 +102,9 @@ class Worker:
         def at(n: Array, job: Array) -> tuple[Array, Array]:
             """The index of the first key of this worker's step n, and the job of the next step."""
             step = begin + n
-            return (step - jobs.start[job]) * self.blocks.keys, jnp.where(step + 1 < jobs.end[job], job, job + 1)
+            return (step - jobs.start[job]) * self.blocks.keys, jnp.where(
+                step + 1 < jobs.end[job], job, job + 1
+            )
 
         def await_slot(n: Array) -> None:
             pl.when(n >= ring)(lambda: plgpu.barrier_wait(smem.consumed.at[lax.rem(n, ring)]))
@@ -174,7 +176,9 @@ class Worker:
             return (position(index + row) < low) | (position(index + row) + count > high)
 
         def clear(row: Array) -> None:
-            key = position(index + row + plgpu.broadcasted_iota(jnp.int32, (STRIP,), 0, layout=layout.reduce(1)))
+            key = position(
+                index + row + plgpu.broadcasted_iota(jnp.int32, (STRIP,), 0, layout=layout.reduce(1))
+            )
             seen = self.scoring.visible(jnp.minimum(jnp.maximum(key, first), last), key)
             values = self.smem.ring.at[slot, pl.ds(row, STRIP), pl.ds(dim, dim)]
             values[...] = jnp.where(per_row(seen, dim, layout), plgpu.load(values, layout=layout), 0)
@@ -186,7 +190,11 @@ class Worker:
     def _dequantize(self, stage: Array, slot: Array) -> None:
         smem, dim, unit, page_format = self.smem, self.heads.dim, self.blocks.unit, self.heads.format
         layout = strip_layout(dim)
-        count = min(self.blocks.keys, 64 if dim <= 128 else 32)  # rows that fit the producer's registers
+        wide = jnp.bfloat16 if page_format.dtype == jnp.int8 else jnp.float32  # the cheapest to convert to
+        fitting = 16384 // (
+            pl.next_power_of_2(dim) * jnp.dtype(wide).itemsize
+        )  # rows in 32 registers a thread
+        count = min(self.blocks.keys, fitting)
         run = min(unit, count)
 
         def scales(row: Array, half: int) -> Array:
@@ -201,12 +209,12 @@ class Worker:
                 codes = plgpu.load(smem.codes.at[stage, pl.ds(row, count), columns], layout=layout)
                 scale = scales(row, half)
                 if page_format.bits == 4 and half:  # masks work on four bytes at once, and shifts do not
-                    x, scale = (codes & -16).astype(jnp.bfloat16), scale * (1 / 16)
+                    x, scale = (codes & -16).astype(wide), scale * (1 / 16)
                 elif page_format.bits == 4:
-                    x = ((codes & 15) ^ 8).astype(jnp.bfloat16) - 8
+                    x = ((codes & 15) ^ 8).astype(wide) - 8
                 else:
-                    x = codes.astype(jnp.bfloat16 if codes.dtype == jnp.int8 else jnp.float32)
-                x = (x * per_row(scale.astype(x.dtype), dim, layout)).astype(jnp.bfloat16)
+                    x = codes.astype(wide)
+                x = (x * per_row(scale.astype(wide), dim, layout)).astype(jnp.bfloat16)
                 smem.ring[slot, pl.ds(row, count), pl.ds(half * dim, dim)] = x
 
     def _take_turn(self) -> None:

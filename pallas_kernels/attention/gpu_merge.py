@@ -29,7 +29,9 @@ def merge_pieces(
 
         def read(piece: Array) -> tuple[Array, Array]:
             real = jnp.minimum(piece, pieces - 1)
-            values = plgpu.load(out.at[pl.ds(out_row + real * rows + row, STRIP)], layout=layout, optimized=False)
+            values = plgpu.load(
+                out.at[pl.ds(out_row + real * rows + row, STRIP)], layout=layout, optimized=False
+            )
             weight = lse.at[job + worker + real, pl.ds(row, STRIP)]
             weight = plgpu.load(weight, layout=layout.reduce(1), optimized=False)
             return values, weight + jnp.where(piece < pieces, 0.0, -jnp.inf)
@@ -46,7 +48,10 @@ def merge_pieces(
 
         @pl.when((jobs.worker[job] == worker) & (pieces > 1) & (row < rows))
         def _() -> None:
-            nothing = full((STRIP, dim), 0, layout), *(full((STRIP,), x, layout.reduce(1)) for x in (LOWEST, 0))
+            nothing = (
+                full((STRIP, dim), 0, layout),
+                *(full((STRIP,), x, layout.reduce(1)) for x in (LOWEST, 0)),
+            )
             merged, peak, total = lax.fori_loop(0, pl.cdiv(pieces, at_once), add, nothing)
             merged *= per_row(jnp.where(total == 0, 0, 1 / total), dim, layout)
             merged_out[worker, pl.ds(row, STRIP)] = merged

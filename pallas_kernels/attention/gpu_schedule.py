@@ -31,6 +31,11 @@ class Blocks:
     def consumers(self) -> int:
         return self.rows // MMA_ROWS
 
+    def out_rows(self, heads: Heads, tokens: int, seqs: int) -> int:
+        """Room for all pieces: rounding adds at most two strips to a sequence, and each cut adds a piece."""
+        strips = tokens * heads.group // STRIP + 2 * min(seqs, tokens)
+        return heads.kv_heads * strips * STRIP + self.workers * self.rows
+
 
 class Jobs(NamedTuple):
     """One entry a job, as arrays or as a kernel's references. The entries after the last have no steps."""
@@ -127,7 +132,7 @@ def schedule(
     share = jnp.maximum(pl.cdiv(job_end[-1], blocks.workers), _FEWEST_STEPS)
     cuts = jnp.minimum(jnp.arange(blocks.workers + 1) * share, job_end[-1])
     cut_job = _owner(job_end, cuts)
-    # The tiles of a long prompt share its keys through the L2 cache only if they run in step: keep them whole.
+    # A long prompt's tiles share keys through the L2 cache only if they run in step: keep them whole.
     cached_steps = _L2_BYTES // (blocks.keys * heads.kv_heads * heads.dim * heads.format.bits // 4)
     whole = (tiles[seq] > 1) & (steps > cached_steps) & (steps <= share)
     cuts = jnp.where(whole[cut_job] & (cuts < job_end[-1]), job_start[cut_job], cuts)

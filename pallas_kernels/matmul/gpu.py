@@ -1,0 +1,158 @@
+"""Products with group-wise int4 weights for Hopper GPUs, in Mosaic GPU.
+
+The kernel computes the transposed product, as only the tensor cores' left operand can come from registers:
+weights are unpacked there, and tokens take the narrow side, from 8 up.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import gpu
+
+_GROUP = 32  # inputs that share a scale
+_PANEL = 64  # inputs in eight words
+_MMA = plgpu.Layout.WGMMA
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int4Panels:
+    """Nibble n of word w is the code of the panel's input 8n + w, plus 8. Both sides are padded to 64."""
+
+    words: Any  # int32 [panels, outputs, 8]
+    scales: Any  # bfloat16 [2 * panels, outputs]
+    shape: tuple[int, int] = field(metadata={"static": True})
+
+
+@dataclass(frozen=True)
+class GpuInt4:
+    interpret: bool = False
+
+    def lacks(self, shape: tuple[int, int]) -> str | None:
+        if shape[1] % _GROUP:
+            return f"{shape[1]} inputs are not whole groups of {_GROUP}"
+        return gpu.lacks_jax(self.interpret)
+
+    def shapes(self, shape: tuple[int, int]) -> Int4Panels:
+        outputs, panels = gpu.round_up(shape[0], gpu.MMA_ROWS), pl.cdiv(shape[1], _PANEL)
+        words = jax.ShapeDtypeStruct((panels, outputs, 8), jnp.int32)
+        return Int4Panels(words, jax.ShapeDtypeStruct((2 * panels, outputs), jnp.bfloat16), shape)
+
+    def pack(self, codes: np.ndarray, scales: np.ndarray) -> Int4Panels:
+        """From codes [out, in] of -8 to 7, and scales [out, in / 32]."""
+        shape = codes.shape[0], codes.shape[1]
+        more_outputs, more_inputs = -shape[0] % gpu.MMA_ROWS, -shape[1] % _PANEL
+        codes = np.pad(codes, ((0, more_outputs), (0, more_inputs)))
+        scales = np.pad(scales, ((0, more_outputs), (0, more_inputs // _GROUP)))
+        nibbles = codes.reshape(len(codes), -1, 8, 8).swapaxes(0, 1)
+        words = np.zeros((*nibbles.shape[:2], 8), np.int32)
+        for n in range(8):
+            words |= (nibbles[:, :, n] + 8).astype(np.int32) << 4 * n
+        return Int4Panels(words, np.ascontiguousarray(scales.T, jnp.bfloat16), shape)
+
+    def rows(self, packed: Int4Panels, ids: Array) -> Array:
+        """Some of the matrix's rows, in float32."""
+        words = packed.words[:, ids].swapaxes(0, 1)[:, :, None]
+        codes = ((words >> 4 * jnp.arange(8)[:, None]) & 15) - 8
+        rows = codes.reshape(len(ids), -1, _GROUP) * packed.scales[:, ids].T[..., None].astype(jnp.float32)
+        return rows.reshape(len(ids), -1)[:, : packed.shape[1]]
+
+    def apply(self, x: Array, packed: Int4Panels, out_dtype: Any) -> Array:
+        """`x @ matrix.T`, from bfloat16 operands, summed in float32."""
+        return _apply(x, packed, jnp.dtype(out_dtype), self.interpret)
+
+
+def _unpack(words: Any, scales: Any, nibble: Array) -> Array:
+    """One panel's weights. A nibble under a float32's exponent reads as a power of two plus its value."""
+    word = plgpu.load(words, layout=_MMA)
+    slabs = []
+    for group in range(2):
+        half = word >> 16 if group else word
+        scale = gpu.per_row(plgpu.load(scales.at[group], layout=_MMA.reduce(1), optimized=False), 8, _MMA)
+        for shift in range(0, 16, 4):
+            bits = (half & (nibble << shift)) | ((127 + 23 - shift) << 23)
+            code = lax.bitcast_convert_type(bits, jnp.float32) - float(2 ** (23 - shift) + 8)
+            slabs.append(code.astype(jnp.bfloat16) * scale)
+    return jnp.concatenate(slabs, 1)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _apply(x: Array, packed: Int4Panels, out_dtype: Any, interpret: bool) -> Array:
+    panels, outputs, _ = packed.words.shape
+    block_tokens = min(max(pl.next_power_of_2(len(x)), 8), 128)
+    tokens = gpu.round_up(len(x), block_tokens)
+    # Few tokens: many small programs, to keep memory busy. Many: tall tiles, to read x less often.
+    block_outputs = 128 if tokens > 128 and outputs > 64 else 64
+    step_panels, stages = min(panels, 4, 128 // block_tokens), 3
+    steps = pl.cdiv(panels, step_panels)
+    grid = {"outputs": pl.cdiv(outputs, block_outputs), "tokens": tokens // block_tokens}
+    # Splitting the inputs fills the chip, while the partial sums stay under a quarter of the weights' bytes.
+    wanted = 4 * gpu.cores(interpret) // (grid["outputs"] * grid["tokens"])
+    share = pl.cdiv(steps, max(min(wanted, panels * 2 // tokens), 1))
+    splits = pl.cdiv(steps, share)
+    dtype = out_dtype if splits == 1 else jnp.dtype(jnp.float32)
+
+    def body(x: Any, words: Any, scales: Any, out: Any, buffers: Any, staged: Any, landed: Any) -> None:
+        split = lax.axis_index("split")
+        token_range = pl.ds(lax.axis_index("tokens") * block_tokens, block_tokens)
+        output_range = pl.ds(lax.axis_index("outputs") * block_outputs, block_outputs)
+        count = jnp.minimum(steps - split * share, share)
+        # Always 15. The compiler would load a known constant anew for every weight.
+        nibble = jnp.minimum(15 * count, 15)
+
+        def fetch(step: Array) -> None:
+            # Beyond an array's end, a copy reads zeros.
+            panel, stage = (split * share + step) * step_panels, lax.rem(step, stages)
+            sources = (
+                x.at[token_range, pl.ds(panel * _PANEL, step_panels * _PANEL)],
+                words.at[pl.ds(panel, step_panels), output_range],
+                scales.at[pl.ds(2 * panel, 2 * step_panels), output_range],
+            )
+            for source, buffer in zip(sources, buffers, strict=True):
+                plgpu.copy_gmem_to_smem(source, buffer.at[stage], landed.at[stage])
+
+        def product(acc: Any) -> Array:
+            @pl.loop(0, count)
+            def _(step: Array) -> None:
+                stage = lax.rem(step, stages)
+                x, words, scales = (buffer.at[stage] for buffer in buffers)
+                plgpu.barrier_wait(landed.at[stage])
+                for p in range(step_panels):
+                    weights = _unpack(words.at[p], scales.at[pl.ds(2 * p, 2)], nibble)
+                    plgpu.wgmma(acc, weights, x.at[:, pl.ds(p * _PANEL, _PANEL)].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+                plgpu.commit_smem()  # orders the reads before the copy that overwrites them
+                pl.when(step + stages < count)(lambda: fetch(step + stages))
+
+            return acc[...]
+
+        pl.loop(0, jnp.minimum(stages, count))(fetch)
+        result = pl.run_scoped(product, plgpu.ACC((block_outputs, block_tokens), jnp.float32))
+        staged.transpose((1, 0))[...] = plgpu.layout_cast(result.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, out.at[split, token_range, output_range])
+        plgpu.wait_smem_to_gmem(0)
+
+    buffers = (
+        gpu.swizzled((stages, block_tokens, step_panels * _PANEL), jnp.bfloat16, _PANEL),
+        plgpu.SMEM((stages, step_panels, block_outputs, 8), jnp.int32),
+        plgpu.SMEM((stages, 2 * step_panels, block_outputs), jnp.bfloat16),
+    )
+    staged = gpu.swizzled((block_tokens, block_outputs), dtype, block_outputs)
+    out = gpu.launch(
+        body,
+        "jkv_int4_matmul",
+        out_type=jax.ShapeDtypeStruct((splits, tokens, outputs), dtype),
+        scratch_types=[buffers, staged, plgpu.Barrier(num_arrivals=len(buffers), num_barriers=stages)],
+        grid={"split": splits, **grid},
+        interpret=interpret,
+    )(gpu.pad_to(x.astype(jnp.bfloat16), tokens, panels * _PANEL), packed.words, packed.scales)
+    return out.sum(0)[: len(x), : packed.shape[0]].astype(out_dtype)
