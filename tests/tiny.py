@@ -138,6 +138,13 @@ def dense_greedy(folder, token_ids, count):
     return tokens[len(token_ids) :]
 
 
+def quick_jit(function, **options):
+    """For programs that take longer to optimize than to run."""
+    import jax
+
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0}, **options)
+
+
 @functools.cache
 def _forward(config):
     import jax
@@ -149,4 +156,4 @@ def _forward(config):
         decoder, ops = Decoder(config, params), DenseOps(jax.numpy.arange(len(tokens)))
         return jax.nn.log_softmax(decoder.logits(decoder(tokens, ops)[0], ops))
 
-    return jax.jit(forward)
+    return quick_jit(forward)

@@ -29,7 +29,7 @@ _ROPE_KEYS = {
 
 
 class Fields:
-    """Null counts as absent, except in `optional` and `flag`. A read with no default needs its key."""
+    """A null size, choice or table counts as absent. A read with no default needs its key."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
@@ -41,7 +41,7 @@ class Fields:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
+        value = self.values.get(key, default)
         if type(value) not in (int, float) or not 1e-30 < value < 1e30:
             self.refuse(key, "a positive number")
         return float(value)
@@ -106,6 +106,8 @@ class Fields:
         outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         stated = [{key: self.values.get(key) for key in outer}]
         stated += [self.table(key).values for key in ("rope_parameters", "rope_scaling")]
+        if "rope_theta" in self.values:  # A null one is refused, unless an inner one replaces it.
+            defaults["rope_theta"] = self.values["rope_theta"]
         return Fields(defaults | {k: v for table in stated for k, v in table.items() if v is not None})
 
     def rope(self, head_dim: int, context: int, *, partial: bool = False) -> tuple[rope.Rope, int]:

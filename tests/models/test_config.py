@@ -110,6 +110,8 @@ def test_null_switches_off_what_a_default_switches_on():
         ("llama", {"num_key_value_heads": 3}, "4 query heads cannot share 3"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers.*4096"),
         ("llama", {"rms_norm_eps": math.nan}, "rms_norm_eps"),
+        ("llama", {"rms_norm_eps": None}, "rms_norm_eps is None"),
+        ("llama", {"rope_theta": None}, "rope_theta is None"),
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "full_attention"),

@@ -30,7 +30,7 @@ def forward(config, params, ops, tokens=TOKENS, **options):
     return decoder.logits(decoder(tokens, ops, **options)[0], ops)
 
 
-compiled = jax.jit(forward, static_argnums=0)
+compiled = tiny.quick_jit(forward, static_argnums=0)
 
 
 @jax.tree_util.register_dataclass
@@ -105,7 +105,7 @@ def test_shares_of_heads_and_mlp_sum_to_the_whole(family, overrides, reductions)
         out_specs=P(),
     )
     np.testing.assert_allclose(
-        jax.jit(sharded)(params), compiled(config, params, DenseOps(POSITIONS)), atol=2e-4
+        tiny.quick_jit(sharded)(params), compiled(config, params, DenseOps(POSITIONS)), atol=2e-4
     )
     assert len(ShardedOps.reductions) == reductions  # For both layers, because they share one trace.
 
@@ -116,7 +116,7 @@ def test_weights_may_be_any_pytree_and_caches_pass_through():
     packed = params | {name: {"codes": params[name] * 2, "scale": np.float32(0.5)} for name in matrices}
     graph, state = nnx.split(Decoder(config, packed))
 
-    @jax.jit
+    @tiny.quick_jit
     def step(state, ops, caches):
         decoder = nnx.merge(graph, state)
         hidden, caches = decoder(TOKENS, ops, caches)
@@ -157,7 +157,7 @@ def test_norms_angles_and_softmax_are_float32_under_bfloat16():
 def test_dense_attention_batches_caps_and_keeps_segments_apart():
     q, k, v = np.random.default_rng(0).standard_normal((3, 2, 6, 1, 4), np.float32)
     segments = np.array([[0, 0, 0, 1, 1, 1], [0, 1, 1, 1, 1, 1]])
-    attend = jax.jit(lambda ops: ops.attend(LayerAttention(3.0, soft_cap=2.0), q, k, v, None)[0])
+    attend = tiny.quick_jit(lambda ops: ops.attend(LayerAttention(3.0, soft_cap=2.0), q, k, v, None)[0])
     out = np.asarray(attend(DenseOps(np.arange(6), segments)))
     for row, token in np.ndindex(2, 6):
         seen = [i for i in range(token + 1) if segments[row, i] == segments[row, token]]
@@ -174,7 +174,7 @@ def test_a_random_model_starts_near_uniform_and_rematerializes_to_the_same_gradi
         logprobs = jax.nn.log_softmax(forward(config, params, DenseOps(POSITIONS), remat=remat))
         return -logprobs[POSITIONS[:-1], TOKENS[1:]].mean()
 
-    gradient = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    gradient = tiny.quick_jit(jax.value_and_grad(loss), static_argnums=1)
     (value, plain), (_, again) = gradient(params, False), gradient(params, True)
     assert value == pytest.approx(np.log(config.vocab_size), abs=0.1)
     for name in params:

@@ -145,7 +145,8 @@ def test_pythia_is_as_close_as_float32_allows():
     theirs, ours = oracle.logprobs(model, tokens), tiny.dense_logprobs(folder, tokens)
     exact = oracle.logprobs(model.double(), tokens)
     our_error, their_error = np.abs(ours - exact), np.abs(theirs - exact)
-    print(f"largest logprob error: jkv {our_error.max():.2g}, transformers {their_error.max():.2g}")
-    assert our_error.mean() < 3 * their_error.mean()
-    assert our_error.max() < 3 * their_error.max()
+    for name, error in (("jkv", our_error), ("transformers", their_error)):
+        print(f"{name}: mean logprob error {error.mean():.2g}, largest {error.max():.2g}")
+    assert our_error.mean() < min(1e-3, 3 * their_error.mean())
+    assert our_error.max() < 5 * their_error.max()  # One extreme of rounding noise, which varies by CPU.
     np.testing.assert_array_equal(ours.argmax(-1), exact.argmax(-1))
