@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if os.environ["JAX_PLATFORMS"] == "cpu":
@@ -11,3 +13,10 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_LOG_DIR="disabled",
     )
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))

@@ -143,8 +143,7 @@ class Engine:
             return None
         stepped, ends = self._feeder.forward(works, updates)
         scores, draws = self._feeder.score(works, ends), self._feeder.sample(works, ends)
-        for result in (stepped.finite, *(drawn.result.outcome for drawn in draws)):
-            result.copy_to_host_async()
+        jax.copy_to_host_async([stepped.finite, *(drawn.result.outcome for drawn in draws)])
         while self._feeder.failed:
             seq, error = self._feeder.failed.pop()
             self._progress.end(seq.group, error)

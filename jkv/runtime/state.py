@@ -83,7 +83,8 @@ def empty_state(setup: Setup, num_pages: int) -> State:
         )
 
     buffers = Buffers(
-        tables=PageTables(jnp.zeros((layout.rows, layout.columns), jnp.int32)),
+        # A TPU streams the table in whole tiles.
+        tables=PageTables(jnp.zeros((layout.rows, -(-layout.columns // 128) * 128), jnp.int32)),
         history=jnp.zeros((layout.rows, layout.max_len), jnp.int32),
         hidden=jnp.zeros((layout.tokens, setup.config.hidden_size), setup.kernels.activation_dtype),
         bias_ids=jnp.zeros((layout.rows, MAX_LOGIT_BIAS), jnp.int32),

@@ -59,8 +59,9 @@ class Scheduler:
 
     def unblock(self) -> Sequence | None:
         """After an empty schedule with no step in flight: makes room, or names a sequence that cannot fit."""
-        if self._starved and self.running and self.running != [self._starved]:
-            self._preempt(self.running[-1])
+        others = [seq for seq in self.running if seq is not self._starved]
+        if self._starved and others:
+            self._preempt(others[-1])
             return None
         return self._starved
 
@@ -76,12 +77,18 @@ class Scheduler:
                     if len(self.running) == 1:
                         self._starved = seq
                         break
-                    self._preempt(self.running[-1])
+                    self._preempt(self._victim(seq))
                     if seq.lease.row is None:
                         break
                 else:
                     works.append(self._work(seq, 1))
         return prefills
+
+    def _victim(self, seq: Sequence) -> Sequence:
+        """The worst-ranked sequence. If that is `seq`, a sibling that only waits for it goes first."""
+        if self.running[-1] is not seq:
+            return self.running[-1]
+        return next((other for other in seq.group.live if other.held and other.lease.row is not None), seq)
 
     def _chunk(self, seq: Sequence, budget: int, works: list[Work]) -> int:
         wanted = min(seq.goal - seq.lease.computed, budget, self.most_tokens(seq))
@@ -106,7 +113,7 @@ class Scheduler:
             seq = self._queue[0][1]
             if not seq.queued:
                 heapq.heappop(self._queue)
-            elif not self._rows:
+            elif not (self._rows and self.cache.pool.available):
                 self._starved = seq
             elif self._fork(seq) or self._open(seq):
                 self._dequeue(seq)

@@ -43,8 +43,12 @@ def verify(
     accepted = jnp.cumprod(stands & (jnp.arange(k) < drafts.count[:, None]), 1).sum(1)
 
     at = jnp.arange(len(target)), jnp.minimum(accepted, k - 1)
-    residual = jnp.maximum(p[at] - q[at], 0)
+    residual = _residual(p[at], q[at])
     # Rounding can reject a draft although p equals q, which leaves no residual.
     redraw = unseeded & (accepted < drafts.count) & (residual.max(-1) > 0)
     token = jnp.where(redraw, jnp.argmax(jnp.log(residual) + noise[at], -1), own[at[0], accepted])
     return accepted.astype(jnp.int32), token.astype(jnp.int32)
+
+
+def _residual(p: Array, q: Array) -> Array:
+    return jnp.maximum(p - q, 0)
