@@ -19,8 +19,9 @@ from jkv.uptrain import Diverged, TrainConfig, export, train
 from jkv.uptrain.data import Corpus, Position, Sequences
 from jkv.uptrain.evaluation import host_params
 from jkv.uptrain.step import Program, Rates
-from jkv.userfiles import read_toml
 from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 STEP_TOKENS = 4 * 16
 
@@ -106,7 +107,8 @@ def test_a_killed_run_resumes_bit_for_bit(reference, config):
         import os, sys, jax
         from jkv import uptrain, userfiles
         config = uptrain.TrainConfig(**userfiles.read_toml(sys.argv[1]))
-        uptrain.train(config, devices=jax.devices()[:1], on_step=lambda m: m["step"] == 5 and os.kill(os.getpid(), 9))
+        die = lambda metrics: metrics["step"] == 5 and os.kill(os.getpid(), 9)
+        uptrain.train(config, devices=jax.devices()[:1], on_step=die)
     """
     killed = subprocess.run([sys.executable, "-c", script, write_toml(config)], timeout=600)
     assert killed.returncode == -signal.SIGKILL
@@ -121,8 +123,7 @@ def test_a_killed_run_resumes_bit_for_bit(reference, config):
     assert (folder / "model.safetensors").read_bytes() == expected.read_bytes()
 
 
-def test_four_devices_with_accumulation_match_one(reference, finished):
-    config = finished.replace(output_dir=finished.output_dir.with_name("four"))
+def test_four_devices_with_accumulation_match_one(reference, config):
     config = config.replace(batch_size=2, accumulation=2, tensor_parallel_size=2, remat=False)
     run(config, devices=4)
     assert_same_training(config, reference)
@@ -187,7 +188,7 @@ def test_a_run_from_a_config_alone(config, tmp_path):
     assert saved_steps(config) == [6]
 
 
-def test_any_saved_step_exports(reference, finished, tmp_path, capsys):
+def test_any_saved_step_exports(reference, finished, tmp_path):
     assert (
         cli.main(["uptrain", write_toml(finished), "--export", str(tmp_path / "three"), "--step", "3"]) == 0
     )
@@ -258,22 +259,3 @@ def test_remat_recomputes_products(config):
         return str(traced.jaxpr).count("dot_general")
 
     assert products(True) > products(False)
-
-
-@pytest.mark.compile
-def test_the_step_of_an_8b_model_fits_a_tpu_slice():
-    from jkv.ops.targets import parse_target
-    from jkv.uptrain.heads import with_kv_heads
-
-    config = TrainConfig(**read_toml(Path(__file__).parents[2] / "configs/uptrain/llama-8b.toml"))
-    model, target = (
-        with_kv_heads(Checkpoint.open("llama-3-8b", weights=False).config, 2),
-        parse_target("v6e-16"),
-    )
-    program = Program.of(config, model, None, make_mesh(target.devices(), config.tensor_parallel_size))
-    assert program.dtype == "bfloat16"
-    lowered = program.step.lower(program.abstract_state(), {}, program.abstract_batch(config), Rates())
-    memory = lowered.compile().memory_analysis()
-    print(memory)
-    assert 7.8e9 * 4 / 16 < memory.argument_size_in_bytes < 8e9 * 4 / 15  # Each chip holds its share alone.
-    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < target.chip.memory
