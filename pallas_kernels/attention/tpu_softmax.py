@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """A tile starts at `top`. Rows `low:high` are the item's; the others may hold NaN, and must not change."""
+    """A tile starts at `top`. Only rows `low:high` are the item's, and the others must not change."""
 
     top: Array
     low: Array
