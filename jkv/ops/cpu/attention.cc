@@ -7,9 +7,10 @@
 namespace {
 
 constexpr int kTaskRows = 48, kBlockStrips = 8, kBlockKeys = kBlockStrips * kPanel;
+constexpr Word kWholeStrip = 0xffff;
 constexpr int kSplitKeys = 256;  // a shorter range is not worth a task of its own
 
-// Scoring in pallas_kernels/attention/interface.py. A soft cap or stride of 0 is none.
+// Scoring in pallas_kernels/attention/interface.py. A soft cap or stride of 0 is none. Scores are in base 2.
 struct Scoring {
   float scale, soft_cap;
   long window, stride, start, stop;
@@ -19,7 +20,8 @@ struct Scoring {
 
   // Bit i is set if the query sees key `first + i`, for i below `count`.
   Word visible(long query, long first, int count) const {
-    auto below = [&](long key) { return (Word{1} << lesser<long>(greater(key - first, 0L), count)) - 1; };
+    if (count == kPanel && first >= start && first > query - window && first + kPanel <= end(query)) return kWholeStrip;
+    auto below = [&](long key) { return (Word{1} << clamp(key - first, count)) - 1; };
     Word seen = ~below(query - window + 1);
     if (stride)
       for (long i = (stride - first % stride) % stride; i < count; i += stride) seen |= 1 << i;
@@ -38,6 +40,7 @@ struct Task {
 
 struct Block {
   int strips;
+  bool masked;  // whether some query misses some key
   const Word* words[kBlockStrips];
   Word any[kBlockStrips];  // the keys that some query sees
   Word seen[kBlockStrips][kTaskRows];
@@ -56,15 +59,18 @@ struct Attention {
 
   // Collects the next strips that some query sees, and advances `key`. Other pages may be stale.
   void next_block(const Task& task, long& key, Block& block) const {
+    block.masked = false;
     for (block.strips = 0; key < task.end && block.strips < kBlockStrips;) {
       const int column = int(key) / pool.page_size, offset = int(key) % pool.page_size;
       const int count = lesser(kPanel, pool.page_size - offset), s = block.strips;
       block.any[s] = 0;
-      for (int t = 0; t < task.tokens; t++)
+      for (int t = 0; t < task.tokens; t++) {
         block.any[s] |= block.seen[s][t] = scoring.visible(task.position + t, key, count);
+        block.masked |= block.seen[s][t] != kWholeStrip;
+      }
       key += count;
       if (!block.any[s]) continue;
-      const long page = lesser<long>(greater(task.table[column], 0), pool.pages - 1);
+      const long page = clamp(task.table[column], pool.pages - 1);
       block.words[block.strips++] = pool.strip(page, task.head, offset / kPanel);
     }
   }
@@ -83,38 +89,43 @@ struct Attention {
 
   // Turns one row's products into weights, and rescales what it has summed so far to the new peak.
   void softmax(const Block& block, int token, float* scores, float& peak, float* total, float* sums) const {
-    const bool scales = scaled(pool.format);
+    const int strips = block.strips;
     const long key_scales = 2 * pool.half, value_scales = key_scales + kPanel;
-    const float cap = scoring.soft_cap;
+    auto update = [&](auto change) ALWAYS {
+      for (int s = 0; s < strips; s++)
+        UNROLL for (int c = 0; c < kPanel; c += kLanes)
+          store(scores + s * kPanel + c, change(load(scores + s * kPanel + c), s, c));
+    };
+    if (scaled(pool.format)) update([&](Floats x, int s, int c) { return x * load(block.words[s] + key_scales + c); });
+    if (const float cap = scoring.soft_cap) update([&](Floats x, int, int) { return cap * tanh(x / cap); });
+    if (block.masked)
+      update([&](Floats x, int s, int c) { return lanes_of(block.seen[s][token] >> c) ? x : splat(-kInfinity); });
+
     Floats top = splat(peak);
-    for (int s = 0; s < block.strips; s++)
-      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
-        Floats x = load(scores + s * kPanel + c);
-        if (scales) x *= load(block.words[s] + key_scales + c);
-        if (cap) x = cap * tanh(x / cap);
-        if (block.seen[s][token] != 0xffff) x = lanes_of(block.seen[s][token] >> c) ? x : splat(-kInfinity);
-        store(scores + s * kPanel + c, x);
-        top = greater(top, x);
-      }
+    for (int s = 0; s < strips; s++) {
+      Floats strip_top = load(scores + s * kPanel);
+      UNROLL for (int c = kLanes; c < kPanel; c += kLanes) strip_top = greater(strip_top, load(scores + s * kPanel + c));
+      top = greater(strip_top, top);
+    }
     const float new_peak = largest(top), shift = new_peak == -kInfinity ? 0 : new_peak;
     Floats running = load(total);
     if (new_peak != peak) {
-      const Floats decay = exp_negative(splat(peak - shift));
+      const Floats decay = exp2_negative(splat(peak - shift));
       running *= decay;
-      for (int c = 0; c < pool.padded_dim; c += kLanes) store(sums + c, load(sums + c) * decay);
+      for (int c = 0, size = pool.padded_dim; c < size; c += kLanes) store(sums + c, load(sums + c) * decay);
       peak = new_peak;
     }
-    for (int s = 0; s < block.strips; s++)
-      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
-        Floats weight = exp_negative(load(scores + s * kPanel + c) - shift);
-        running += weight;
-        if (scales) weight = weight == 0 ? weight : weight * load(block.words[s] + value_scales + c);
-        store(scores + s * kPanel + c, weight);
-      }
+    update([&](Floats x, int, int) {
+      const Floats weight = exp2_negative(x - shift);
+      running += weight;
+      return weight;
+    });
     store(total, running);
+    if (scaled(pool.format))
+      update([&](Floats x, int s, int c) { return x == 0 ? Floats{} : x * load(block.words[s] + value_scales + c); });
   }
 
-  void run(const Task& task) const {
+  void run(const Task& task, const Task& following) const {
     const int rows = task.tokens * group, dim = pool.dim, fields = per_word(pool.format);
     const int value_panels = pool.padded_dim / kPanel, width = ceil_div(value_panels, kTilePanels) * kTilePanels * kPanel;
     thread_local Scratch scratch;
@@ -134,9 +145,10 @@ struct Attention {
     Block blocks[2];
     long key = task.begin;
     next_block(task, key, blocks[0]);
-    for (int b = 0; blocks[b].strips; b ^= 1) {
-      const Block &block = blocks[b], &next = blocks[b ^ 1];
-      next_block(task, key, blocks[b ^ 1]);
+    for (int b = 0, more = blocks[0].strips; more; b ^= 1) {
+      Block &block = blocks[b], &next = blocks[b ^ 1];
+      next_block(task, key, next);
+      if (!(more = next.strips)) next_block(following, key = following.begin, next);  // only to prefetch it
       // Reading keys prefetches their values, and reading values prefetches the next block's keys.
       Segment values[kBlockStrips];
       for (int s = 0; s < block.strips; s++) {
@@ -144,7 +156,7 @@ struct Attention {
         if (scaled(pool.format)) {
           __builtin_prefetch(block.words[s] + 2 * pool.half);
           __builtin_prefetch(block.words[s] + 2 * pool.half + kPanel);
-        } else if (block.any[s] != 0xffff) {
+        } else if (block.any[s] != kWholeStrip) {
           values[s].words = seen_values(values[s].words, block.any[s], copies + s * pool.half);
         }
       }
@@ -172,7 +184,7 @@ struct Attention {
       float* to = task.partial ? task.partial + row * (dim + 1) : out + index(task, row) * dim;
       const float total = sum(load(totals + row * kPanel)), inverse = total == 0 ? 0 : 1 / total;
       for (int c = 0; c < dim; c++) to[c] = sums[row * width + c] * inverse;
-      (task.partial ? to[dim] : lse[index(task, row)]) = peaks[row] + __builtin_logf(total);
+      (task.partial ? to[dim] : lse[index(task, row)]) = peaks[row] * kLn2 + __builtin_logf(total);
     }
   }
 
@@ -199,17 +211,17 @@ struct Attention {
 void attend(Call call) {
   const Buffer queries = call.in(1), table = call.in(2);
   const Pool pool(call.in(0), call, queries.dim(2));
-  const Scoring scoring = {float(call.setting(2)), float(call.setting(3)), long(call.setting(4)),
+  const Scoring scoring = {float(call.setting(2) * kLog2e), float(call.setting(3) * kLog2e), long(call.setting(4)),
                            long(call.setting(5)),  long(call.setting(6)),  long(call.setting(7))};
   const int heads = queries.dim(1), group = heads / pool.kv_heads, task_tokens = greater(kTaskRows / group, 1);
   const Attention attention = {pool, scoring, group, queries.as<float>(), call.out(0).as<float>(), call.out(1).as<float>()};
   const int *table_row = call.in(3).as<int>(), *query_start = call.in(4).as<int>(), *kv_len = call.in(5).as<int>();
-  const int sequences = lesser<long>(greater(*call.in(6).as<int>(), 0), call.in(3).dim(0));
-  auto start = [&](int s) { return int(lesser<long>(greater(query_start[s], 0), queries.dim(0))); };
+  const int sequences = clamp(*call.in(6).as<int>(), call.in(3).dim(0));
+  auto start = [&](int s) { return int(clamp(query_start[s], queries.dim(0))); };
 
   auto for_tasks = [&](auto visit) {
     for (int s = 0; s < sequences; s++) {
-      const int* pages = table.as<int>() + lesser<long>(greater(table_row[s], 0), table.dim(0) - 1) * table.dim(1);
+      const int* pages = table.as<int>() + clamp(table_row[s], table.dim(0) - 1) * table.dim(1);
       for (int head = 0; head < pool.kv_heads; head++)
         for (int token = start(s); token < start(s + 1); token += task_tokens) {
           const int tokens = lesser(task_tokens, start(s + 1) - token);
@@ -241,7 +253,7 @@ void attend(Call call) {
     }
   });
 
-  parallel_for(count, [&](long i) { attention.run(tasks[i]); });
+  parallel_for(count, [&](long i) { attention.run(tasks[i], tasks[(i + 1) % count]); });
   for (long i = 0; i < count; i++)
     if (tasks[i].parts > 1) attention.merge(tasks + i);
   // Padding gets zeros, because whatever was there could be denormal and slow down the ops that follow.

@@ -24,6 +24,11 @@ INLINE Floats decode(Format f, Words words, int i) {
   return with_sign(lesser(normal, 2.f * normal - 0x1p-6f), top);  // the lesser one where it is subnormal
 }
 
+// Field i of each half of each word, for the integer formats.
+INLINE Shorts decode_pair(Format f, Words words, int i) {
+  return (Shorts)words << (16 - bits(f) * (i + 1)) >> (16 - bits(f));
+}
+
 // The nearest code, in the low bits. Scaled formats take values that are already divided by the scale.
 INLINE Words encode(Format f, Floats x) {
   auto round_off = [](Words w, int n) { return (w + ((1 << (n - 1)) - 1) + (w >> n & 1)) >> n; };

@@ -21,7 +21,7 @@ _PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4, "int4": 8}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Panels:
-    """A matrix as uint32 [panels, rows, 16]. Each panel's rows of codes are followed by its rows of scales."""
+    """A matrix as uint32 [panels, rows, 16]. In a panel, the rows of scales follow those of codes."""
 
     words: Any
     shape: tuple[int, int] = field(metadata={"static": True})
@@ -76,7 +76,7 @@ class CpuLinear:
 def _products(x: Array, weights: Sequence[Panels], live: Array) -> Sequence[Array]:
     tokens, inputs = x.shape
     # The kernel trusts these sizes.
-    if {(w.shape[1], w.padded_inputs) for w in weights} != {(inputs, weights[0].padded_inputs)}:
+    if {(w.shape[1], w.format) for w in weights} != {(inputs, weights[0].format)}:
         raise ValueError(f"{inputs} inputs do not fit {[(w.shape, w.format) for w in weights]}")
     if padding := weights[0].padded_inputs - inputs:
         x = jnp.pad(x, ((0, 0), (0, padding)))
@@ -86,7 +86,7 @@ def _products(x: Array, weights: Sequence[Panels], live: Array) -> Sequence[Arra
         x.astype(jnp.float32),
         jnp.asarray(live, jnp.int32),
         *(w.words for w in weights),
-        settings=[w.format_index for w in weights],
+        settings=[weights[0].format_index],
     )
 
 

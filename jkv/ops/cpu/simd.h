@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <cstring>
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
+#define APART __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16, kAccumulators = 24;
-#elif defined(__AVX__)
+#elif defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kAccumulators = 24;
@@ -19,12 +21,14 @@ constexpr int kLanes = 4, kAccumulators = 12;
 using Word = uint32_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef Word Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
 template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
+INLINE long clamp(long x, long most) { return lesser(greater(x, 0L), most); }
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 template <class V = Floats> INLINE V load(const void* from) {
@@ -34,6 +38,28 @@ template <class V = Floats> INLINE V load(const void* from) {
 }
 template <class V> INLINE void store(void* to, V v) { memcpy(to, &v, sizeof v); }
 INLINE Floats splat(float x) { return x - Floats{}; }
+
+// sum += a * b. With only 16 registers, a compiler that is free to reorder a tile's updates spills the sums.
+INLINE void accumulate(Floats& sum, Floats a, float b) {
+#if defined(__FMA__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(splat(b)));
+#else
+  sum += a * b;
+#endif
+}
+
+// sum += the dot product of each lane's two 16-bit numbers with those of `pair`: twice the work of an FMA.
+#if defined(__AVX2__)
+constexpr bool kHasPairProducts = true;
+INLINE void accumulate(Ints& sum, Shorts a, Word pair) {
+  Ints product;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(Words{} + pair));
+}
+#else
+constexpr bool kHasPairProducts = false;
+void accumulate(Ints& sum, Shorts a, Word pair);
+#endif
+
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Floats with_sign(Floats x, Words sign) { return (Floats)((Words)x | (sign & 0x80000000)); }
 
@@ -56,17 +82,18 @@ INLINE Ints lanes_of(Word bits) {
 // Adding this leaves the nearest integer, ties to even, in the low bits of a float.
 constexpr float kRounder = 0x1.8p23f;
 
-// exp(x) for x <= 0. Tiny results become 0, because denormals are slow. NaN stays NaN.
-INLINE Floats exp_negative(Floats x) {
-  Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
-  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, series = splat(1.f / 720);
-  series = ((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
-  series = ((series * r + 0.5f) * r + 1.f) * r + 1.f;
-  return x < -60.f ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
+constexpr float kLog2e = 1.44269504f, kLn2 = 0.693147181f;
+
+// 2^x for x <= 0, within 2e-7. Tiny results become 0, because denormals are slow. NaN stays NaN.
+INLINE Floats exp2_negative(Floats x) {
+  Floats rounded = x + kRounder, r = x - (rounded - kRounder);
+  Floats fit = ((0.00132186978f * r + 0.00967174403f) * r + 0.0555089347f) * r + 0.240222373f;
+  fit = (fit * r + 0.693146855f) * r + 1.f;
+  return x < -90.f ? Floats{} : fit * (Floats)(((Words)rounded + 127) << 23);
 }
 
 INLINE Floats tanh(Floats x) {
-  Floats e = exp_negative(-2.f * magnitude(x)), s = x * x;
+  Floats e = exp2_negative(-2 * kLog2e * magnitude(x)), s = x * x;
   // Near 0 the quotient cancels, so the series takes over.
   Floats series = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
   return s < 0.0625f ? series : with_sign((1.f - e) / (1.f + e), (Words)x);

@@ -14,7 +14,8 @@ int thread_count = 1;
 namespace {
 
 constexpr int kMaxThreads = 256;
-constexpr long kSpinNanoseconds = 20'000, kYieldNanoseconds = 500'000;
+// In nanoseconds. An idle worker spins, then offers its core to other threads, then sleeps.
+constexpr long kWorkerSpin = 100'000, kWorkerYield = 1'000'000, kCallerSpin = 200'000, kCallerNap = 20'000;
 
 struct alignas(64) Share {
   std::atomic<long> next;
@@ -41,12 +42,11 @@ long now() {
   return time.tv_sec * 1'000'000'000L + time.tv_nsec;
 }
 
-// Spins, then yields the core to whoever wants it, then gives up.
-template <class Ready> bool wait_briefly(Ready ready) {
+template <class Ready> bool wait_briefly(Ready ready, long spin, long limit) {
   for (long start = now(); !ready();) {
     long waited = now() - start;
-    if (waited > kYieldNanoseconds) return false;
-    if (waited > kSpinNanoseconds) sched_yield();
+    if (waited > limit) return false;
+    if (waited > spin) sched_yield();
   }
   return true;
 }
@@ -61,7 +61,7 @@ void work(int thread) {
 void* worker(void* thread) {
   for (long done = 0, call = 0;; done = call) {
     auto called = [&] { return (call = pool.open) != 0 && call != done; };
-    if (!wait_briefly(called)) {
+    if (!wait_briefly(called, kWorkerSpin, kWorkerYield)) {
       pthread_mutex_lock(&pool.mutex);
       for (pool.asleep++; !called();) pthread_cond_wait(&pool.wake, &pool.mutex);
       pool.asleep--;
@@ -103,8 +103,10 @@ void run_tasks(long count, void (*run)(const void*, long), const void* context) 
   }
   work(0);
   pool.open = 0;
-  const timespec nap = {0, 50'000};
-  while (!wait_briefly([] { return pool.joined == 0; })) nanosleep(&nap, nullptr);
+  // A worker that takes longer has lost its core, and napping frees this one for it.
+  const timespec nap = {0, kCallerNap};
+  if (!wait_briefly([] { return pool.joined == 0; }, kCallerSpin, kCallerSpin))
+    while (pool.joined) nanosleep(&nap, nullptr);
   pool.taken = false;
 }
 

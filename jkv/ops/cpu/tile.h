@@ -1,4 +1,4 @@
-// The one inner loop: a few float32 rows times a few panels, with the sums in registers.
+// The inner loop of every kernel: a few rows times a few panels, with the sums in registers.
 #pragma once
 #include "formats.h"
 
@@ -6,7 +6,7 @@ constexpr int kTileRows = 6, kTilePanels = 4;
 
 // How many panels a tile of this many rows takes at once: as many as the registers hold.
 constexpr int tile_panels(int rows) {
-  int fit = kAccumulators / (rows * kPanel / kLanes);
+  int fit = rows == 3 && kAccumulators == 12 ? 1 : kAccumulators / (rows * kPanel / kLanes);  // 3 x 2 spills
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
@@ -17,8 +17,8 @@ struct Segment {
 };
 
 struct Tile {
-  const float* x;
-  long x_stride;
+  const void* x;
+  long x_stride;  // in words
   const Segment* segments;
   int segment_count;
   long depth;                 // rows of words in each segment
@@ -30,6 +30,10 @@ struct Tile {
 };
 
 void multiply(Format format, int rows, const Tile& tile);
+
+// The same for int8 or grouped int4 weights in one segment, where x holds pairs of 16-bit integers in the
+// order of decode_pair. Needs kHasPairProducts.
+void multiply_pairs(Format format, int rows, const Tile& tile);
 
 // Calls body(first, count) on the fewest tiles that cover the rows, all of about one size.
 template <class Body> INLINE void for_row_tiles(int rows, Body body) {

@@ -32,12 +32,23 @@ def test_products_equal_numpy_at_every_tile_size_and_ignore_padding(weight_forma
     weights = [kernel.pack(matrix, weight_format) for matrix in matrices]
     expected = [normal(0, tokens, inputs) @ stored(matrix, weight_format).T for matrix in matrices]
     apply = jax.jit(kernel.apply)
+    atol = 3e-4 if weight_format.startswith("int") else 2e-5  # these round activations to 16 bits
     for live in [*range(9), 23, tokens - 1, tokens]:
         x = normal(0, tokens, inputs)
         x[live:] = np.nan
         for got, want in zip(map(np.asarray, apply(x, weights, live)), expected, strict=True):
-            np.testing.assert_allclose(got[:live], want[:live], atol=2e-5, rtol=0)
+            np.testing.assert_allclose(got[:live], want[:live], atol=atol, rtol=0)
             assert np.isfinite(got).all()
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_extreme_rows_neither_overflow_nor_touch_their_batch_mates(weight_format):
+    matrix = np.ones((16, 8192), np.float32)
+    x = np.array([1, -1e20, 1e-20, 0, np.nan, np.inf, 1], np.float32)[:, None] * matrix[0]
+    got = np.asarray(kernel.logits(x, kernel.pack(matrix, weight_format), 7))
+    sound = [0, 1, 2, 3, 6]
+    np.testing.assert_allclose(got[sound], x[sound] @ stored(matrix, weight_format).T, rtol=1e-3)
+    assert not np.isfinite(got[4:6]).any()
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
