@@ -1,11 +1,13 @@
 """Prometheus metrics. No label holds anything that a caller wrote."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from jkv.messages import Event, Request
@@ -31,7 +33,24 @@ _GAUGES = {
     "acceptance_rate": "Share of proposed tokens accepted since the start.",
     "tokens_per_step": "Tokens that a decoding sequence gains in a step.",
 }
-_SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6.5)]
+_SECONDS = [round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6.5)]
+
+
+class _Latency:
+    """A histogram. The library's takes locks that would cost more than the rest of a token's handling."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = name, text
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self._sum = 0.0
+
+    def add(self, seconds: float, tokens: int) -> None:
+        self._counts[bisect_left(_SECONDS, seconds / tokens)] += tokens
+        self._sum += seconds
+
+    def metric(self) -> Metric:
+        buckets = list(zip([*map(str, _SECONDS), "+Inf"], accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._text, buckets, self._sum)
 
 
 class Metrics(Collector):
@@ -43,14 +62,11 @@ class Metrics(Collector):
         self.ready = Gauge("jkv_ready", "1 while the server takes requests.", registry=registry)
         self.open = Gauge("jkv_requests_open", "Requests that count against max_requests.", registry=registry)
         self.requests = Counter("jkv_requests", "Requests by how they ended.", ["outcome"], registry=registry)
-        self._first, self._between = (
-            Histogram(f"jkv_{name}_seconds", text, buckets=[round(s, 4) for s in _SECONDS], registry=registry)
-            for name, text in (
-                ("time_to_first_token", "From joining the queue to the first token."),
-                ("time_between_tokens", "From one token to the next."),
-            )
+        self._first = _Latency(
+            "jkv_time_to_first_token_seconds", "From joining the queue to the first token."
         )
-        self._clocks: dict[int, tuple[Histogram, float]] = {}
+        self._between = _Latency("jkv_time_between_tokens_seconds", "From one token to the next.")
+        self._clocks: dict[int, tuple[_Latency, float]] = {}
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -68,10 +84,8 @@ class Metrics(Collector):
                 self._clocks.pop(event.request_id, None)
             elif not event.sample and (clock := self._clocks.pop(event.request_id, None)):
                 if count := len(event.token_ids):
-                    histogram, since = clock
-                    shares = 1 if histogram is self._first else count
-                    for _ in range(shares):
-                        histogram.observe((when - since) / shares)
+                    latency, since = clock
+                    latency.add(when - since, 1 if latency is self._first else count)
                     clock = self._between, when
                 if not event.finish_reason:
                     self._clocks[event.request_id] = clock
@@ -91,4 +105,4 @@ class Metrics(Collector):
             found = stats.get(f"cached_tokens_{tier}", 0)
             hits.add_metric([tier], found)
             rates.add_metric([tier], found / max(stats.get("prompt_tokens", 0), 1))
-        yield from (hits, rates)
+        yield from (hits, rates, self._first.metric(), self._between.metric())

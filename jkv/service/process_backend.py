@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -18,43 +17,9 @@ from typing import Any
 
 from jkv.errors import Error, Unavailable
 from jkv.messages import EngineInfo, Event, Request
+from jkv.service.coalescing import Coalescer
 from jkv.service.engine_process import CLOSE_SECONDS, HEADER, Launch, frame
 from jkv.service.metrics import Metrics
-
-# Sending a message to a caller costs about 0.1 ms of CPU, so this keeps the event loop mostly free.
-MESSAGES_PER_SECOND = 4000
-
-
-class Coalescer:
-    """Holds back tokens when there are many streams, so that each message carries several.
-
-    A request's first and last events are never held.
-    """
-
-    def __init__(self, deliver: Callable[[list[Event]], None]) -> None:
-        self.deliver = deliver
-        self._held: dict[int, list[Event]] = {}
-        self._due = 0.0
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(self, events: list[Event]) -> None:
-        urgent: list[Event] = []
-        for event in events:
-            self._held.setdefault(event.request_id, []).append(event)
-            if event.finish_reason or event.prompt or event.error:
-                urgent += self._held.pop(event.request_id)
-        if urgent:
-            self.deliver(urgent)
-        if self._held and not self._timer:
-            if (wait := self._due - time.monotonic()) > 0:
-                self._timer = asyncio.get_running_loop().call_later(wait, self.flush)
-            else:
-                self.flush()
-
-    def flush(self) -> None:
-        held, self._held, self._timer = self._held, {}, None
-        self._due = time.monotonic() + len(held) / MESSAGES_PER_SECOND
-        self.deliver(list(itertools.chain.from_iterable(held.values())))
 
 
 class ProcessBackend(asyncio.Protocol):
@@ -153,9 +118,8 @@ class ProcessBackend(asyncio.Protocol):
             self._handle(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._stop(
-            None if self._reason else Error("the engine's process died; it may have run out of memory")
-        )
+        died = Error("the engine's process died; if the log gives no cause, memory may have run out")
+        self._stop(None if self._reason else died)
 
     def _handle(self, message: tuple[Any, ...]) -> None:
         match message:

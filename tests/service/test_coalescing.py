@@ -1,40 +1,33 @@
 import asyncio
+import time
 
 from jkv.errors import GenerationError
 from jkv.messages import Event, PromptReport
-from jkv.service import process_backend
+from jkv.service.coalescing import Coalescer
 
 
-def test_many_streams_get_fewer_messages_but_no_late_start_or_end(monkeypatch):
-    monkeypatch.setattr(process_backend, "MESSAGES_PER_SECOND", 0.001)
-
-    async def main():
-        deliveries = []
-        coalescer = process_backend.Coalescer(deliveries.append)
-        for token in range(3):
-            coalescer.add([Event(request, 0, [token]) for request in range(3)])
-        assert deliveries == [[Event(request, 0, [0]) for request in range(3)]]
-
-        first, last = Event(7, 0, [0], prompt=PromptReport(0)), Event(0, 0, [3], "stop")
-        failed = Event(1, 0, [], error=GenerationError())
-        coalescer.add([first, last, failed])
-        held = [[Event(request, 0, [token]) for token in (1, 2)] for request in range(3)]
-        assert deliveries[1:] == [[first, *held[0], last, *held[1], failed]]
-        coalescer.flush()
-        assert deliveries[2:] == [held[2]]
-
-    asyncio.run(main())
-
-
-def test_held_tokens_arrive_without_another_step(monkeypatch):
-    monkeypatch.setattr(process_backend, "MESSAGES_PER_SECOND", 20)
-
+def test_costly_rounds_carry_more_tokens_but_no_start_or_end_waits():
     async def main():
         deliveries = asyncio.Queue()
-        coalescer = process_backend.Coalescer(deliveries.put_nowait)
-        for token in range(2):
-            coalescer.add([Event(1, 0, [token])])
-        for token in range(2):
-            assert await asyncio.wait_for(deliveries.get(), 60) == [Event(1, 0, [token])]
+
+        def deliver_slowly(events):
+            deliveries.put_nowait(events)
+            time.sleep(0.05)
+
+        coalescer = Coalescer(deliver_slowly)
+        coalescer.add([Event(request, 0, [0]) for request in range(3)])
+        assert await deliveries.get() == [Event(request, 0, [0]) for request in range(3)]
+
+        for token in range(1, 9):
+            coalescer.add([Event(request, 0, [token]) for request in range(3)])
+            await asyncio.sleep(0)
+        assert deliveries.empty()
+        held = [[Event(request, 0, [token]) for token in range(1, 9)] for request in range(3)]
+
+        first, last = Event(7, 0, [0], prompt=PromptReport(0)), Event(0, 0, [9], "stop")
+        failed = Event(1, 0, [], error=GenerationError())
+        coalescer.add([first, last, failed])
+        assert deliveries.get_nowait() == [first, *held[0], last, *held[1], failed]
+        assert await asyncio.wait_for(deliveries.get(), 60) == held[2], "it needs no further step"
 
     asyncio.run(main())
