@@ -83,14 +83,6 @@ class Fields:
     def activation(self, key: str, default: str) -> str:
         return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default)]
 
-    def layers(self, key: str = "num_hidden_layers", default: int | None = None) -> int:
-        return self.size(key, default, most=MAX_LAYERS)
-
-    def even_split(self, hidden: int, heads: int) -> int:
-        if hidden % heads or hidden // heads > MAX_HEAD_DIM:
-            raise ModelError(f"a hidden size of {hidden} does not split into {heads} attention heads")
-        return hidden // heads
-
     def sliding_layers(self, count: int, rule: Callable[[int], bool]) -> list[bool]:
         """Which layers have a window: as `layer_types` lists, else by the family's older rule."""
         kinds = self.values.get("layer_types")
@@ -104,7 +96,7 @@ class Fields:
     def rope_table(self, **defaults: Any) -> Fields:
         """The RoPE settings in one place. Inner keys win over the outer ones of transformers 4."""
         outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-        stated = [{key: self.values.get(key) for key in outer}]
+        stated: list[Mapping[str, Any]] = [{key: self.values.get(key) for key in outer}]
         stated += [self.table(key).values for key in ("rope_parameters", "rope_scaling")]
         if "rope_theta" in self.values:  # A null one is refused, unless an inner one replaces it.
             defaults["rope_theta"] = self.values["rope_theta"]

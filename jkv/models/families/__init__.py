@@ -43,7 +43,8 @@ def read_config(file: AnyPath) -> ModelConfig:
 
 def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
     """Reads the contents of a config.json."""
-    values, changes = dict(values), {}
+    values = dict(values)
+    changes: dict[str, Any] = {}
     if values.get("quantization_config"):
         raise ModelError(
             "the weights are already quantized (quantization_config). jkv reads float32, float16 and "
@@ -57,7 +58,9 @@ def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
         values["model_type"] = marker.values.get("family")
         changes["num_kv_heads"] = marker.size("num_kv_heads")
     if values.get("model_type") == "gemma3":  # Also holds an image model, which is left out.
-        outer = {key: values[key] for key in ("eos_token_id", "tie_word_embeddings") if key in values}
+        outer: dict[str, Any] = {
+            key: values[key] for key in ("eos_token_id", "tie_word_embeddings") if key in values
+        }
         values = {**Fields(values).table("text_config").values, **outer, "model_type": "gemma3_text"}
     fields = Fields(values)
     family = fields.choice("model_type", FAMILIES)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jkv.errors import ModelError
 from jkv.models.config import ModelConfig
-from jkv.models.fields import Fields
+from jkv.models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 
 ATTENTION = ("q", "k", "v", "o")
 MLP = ("gate", "up", "down")
@@ -31,3 +32,23 @@ class Family:
     """A pattern for stored tensors that are no parameters of the language model."""
     kv_head_keys: Callable[[ModelConfig], dict[str, Any] | None] = lambda config: None
     """The config.json entries that tell transformers this KV-head count, if any can."""
+
+
+def read_gpt_shape(fields: Fields, **older_keys: str) -> dict[str, Any]:
+    """For families with LayerNorm whose heads split the hidden size. Keywords give other names of keys."""
+
+    def size(key: str, **limits: int) -> int:
+        return fields.size(fields.spelling(key, older_keys.get(key, key)), **limits)
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    if hidden % heads or hidden // heads > MAX_HEAD_DIM:
+        raise ModelError(f"a hidden size of {hidden} does not split into {heads} attention heads")
+    return {
+        "vocab_size": size("vocab_size"),
+        "hidden_size": hidden,
+        "num_layers": size("num_hidden_layers", most=MAX_LAYERS),
+        "num_heads": heads,
+        "num_kv_heads": heads,
+        "head_dim": hidden // heads,
+        "norm": "layer",
+    }

@@ -3,35 +3,28 @@
 from typing import Any
 
 from jkv.models.config import LayerAttention, ModelConfig
-from jkv.models.families.base import ATTENTION, MLP, Family
+from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
 from jkv.models.fields import Fields
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    hidden = fields.size("n_embed" if fields.values.get("n_embed") else "hidden_size")
-    heads, layers = fields.size("num_attention_heads"), fields.layers()
-    head_dim = fields.even_split(hidden, heads)
+    shape = read_gpt_shape(fields, hidden_size="n_embed")
+    head_dim, layers = shape["head_dim"], shape["num_layers"]
     fields.require("alibi", False)
     rope, context = fields.rope_table().rope(head_dim, fields.size("max_position_embeddings", 2048))
     if fields.flag("new_decoder_architecture", False):
         fields.require("parallel_attn", True)
-        kv_heads = fields.size("num_kv_heads", heads)
+        kv_heads = fields.size("num_kv_heads", shape["num_heads"])
         block = "parallel" if fields.size("num_ln_in_parallel_attn", 2, most=2) == 2 else "parallel_one_norm"
     else:
-        kv_heads = 1 if fields.flag("multi_query", True) else heads
+        kv_heads = 1 if fields.flag("multi_query", True) else shape["num_heads"]
         block = "parallel_one_norm" if fields.flag("parallel_attn", True) else "sequential"
-    return {
-        "vocab_size": fields.size("vocab_size"),
-        "hidden_size": hidden,
-        "intermediate_size": fields.size("ffn_hidden_size", 4 * hidden),
-        "num_layers": layers,
-        "num_heads": heads,
+    return shape | {
+        "intermediate_size": fields.size("ffn_hidden_size", 4 * shape["hidden_size"]),
         "num_kv_heads": kv_heads,
-        "head_dim": head_dim,
         "max_positions": context,
         "attention": (LayerAttention(head_dim**-0.5, rope=rope),) * layers,
         "block": block,
-        "norm": "layer",
         "norm_eps": fields.number("layer_norm_epsilon", 1e-5),
         "activation": fields.activation("activation", "gelu"),
         "biases": (ATTENTION + MLP) * fields.flag("bias", False),

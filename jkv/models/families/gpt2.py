@@ -3,29 +3,22 @@
 from typing import Any
 
 from jkv.models.config import LayerAttention
-from jkv.models.families.base import ATTENTION, MLP, Family
+from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
 from jkv.models.fields import Fields
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    hidden = fields.size(fields.spelling("hidden_size", "n_embd"))
-    heads = fields.size(fields.spelling("num_attention_heads", "n_head"))
-    layers = fields.layers(fields.spelling("num_hidden_layers", "n_layer"))
-    head_dim = fields.even_split(hidden, heads)
+    shape = read_gpt_shape(
+        fields, hidden_size="n_embd", num_attention_heads="n_head", num_hidden_layers="n_layer"
+    )
+    head_dim, layers = shape["head_dim"], shape["num_layers"]
     fields.require("add_cross_attention", False)
     scale = head_dim**-0.5 if fields.flag("scale_attn_weights", True) else 1.0
     by_depth = fields.flag("scale_attn_by_inverse_layer_idx", False)
-    return {
-        "vocab_size": fields.size("vocab_size"),
-        "hidden_size": hidden,
-        "intermediate_size": fields.size("n_inner", 4 * hidden),
-        "num_layers": layers,
-        "num_heads": heads,
-        "num_kv_heads": heads,
-        "head_dim": head_dim,
+    return shape | {
+        "intermediate_size": fields.size("n_inner", 4 * shape["hidden_size"]),
         "max_positions": fields.size(fields.spelling("max_position_embeddings", "n_positions"), 1024),
         "attention": tuple(LayerAttention(scale / (index + 1 if by_depth else 1)) for index in range(layers)),
-        "norm": "layer",
         "norm_eps": fields.number("layer_norm_epsilon", 1e-5),
         "activation": fields.activation("activation_function", "gelu_new"),
         "biases": ATTENTION + MLP,

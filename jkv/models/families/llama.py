@@ -5,7 +5,7 @@ from typing import Any
 
 from jkv.models.config import LayerAttention
 from jkv.models.families.base import ATTENTION, MLP, Family
-from jkv.models.fields import MAX_HEAD_DIM, Fields
+from jkv.models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 
 LAYER_MODULES = {
     "attn_norm": "input_layernorm",
@@ -28,7 +28,7 @@ def read_shape(
         "vocab_size": fields.size("vocab_size"),
         "hidden_size": hidden,
         "intermediate_size": fields.size("intermediate_size"),
-        "num_layers": fields.layers(),
+        "num_layers": fields.size("num_hidden_layers", most=MAX_LAYERS),
         "num_heads": heads,
         "num_kv_heads": fields.optional(fields.size, "num_key_value_heads", kv_heads) or heads,
         "head_dim": fields.size("head_dim", head_dim or hidden // heads, most=MAX_HEAD_DIM),

@@ -3,30 +3,23 @@
 from typing import Any
 
 from jkv.models.config import LayerAttention
-from jkv.models.families.base import ATTENTION, MLP, Family
+from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
 from jkv.models.fields import Fields
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    hidden, heads, layers = fields.size("hidden_size"), fields.size("num_attention_heads"), fields.layers()
-    head_dim = fields.even_split(hidden, heads)
+    shape = read_gpt_shape(fields)
+    head_dim, layers = shape["head_dim"], shape["num_layers"]
     table = fields.rope_table(
         rope_theta=fields.number("rotary_emb_base", 1e4),
         partial_rotary_factor=fields.number("rotary_pct", 0.25),
     )
     rope, context = table.rope(head_dim, fields.size("max_position_embeddings", 2048), partial=True)
-    return {
-        "vocab_size": fields.size("vocab_size"),
-        "hidden_size": hidden,
+    return shape | {
         "intermediate_size": fields.size("intermediate_size"),
-        "num_layers": layers,
-        "num_heads": heads,
-        "num_kv_heads": heads,
-        "head_dim": head_dim,
         "max_positions": context,
         "attention": (LayerAttention(head_dim**-0.5, rope=rope),) * layers,
         "block": "parallel" if fields.flag("use_parallel_residual", True) else "sequential",
-        "norm": "layer",
         "norm_eps": fields.number("layer_norm_eps", 1e-5),
         "activation": fields.activation("hidden_act", "gelu"),
         "biases": ATTENTION * fields.flag("attention_bias", True) + MLP,

@@ -3,34 +3,27 @@
 from typing import Any
 
 from jkv.models.config import LayerAttention
-from jkv.models.families.base import ATTENTION, MLP, Family
+from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
 from jkv.models.fields import Fields
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    hidden, heads, layers = fields.size("hidden_size"), fields.size("num_attention_heads"), fields.layers()
-    head_dim = fields.even_split(hidden, heads)
+    shape = read_gpt_shape(fields)
+    head_dim, layers = shape["head_dim"], shape["num_layers"]
     fields.require("layer_norm_elementwise_affine", True)
     norm_first = fields.flag("do_layer_norm_before", True)
-    embed_size = fields.size("word_embed_proj_dim", hidden)
-    return {
-        "vocab_size": fields.size("vocab_size"),
-        "hidden_size": hidden,
+    embed_size = fields.size("word_embed_proj_dim", shape["hidden_size"])
+    return shape | {
         "intermediate_size": fields.size("ffn_dim"),
-        "num_layers": layers,
-        "num_heads": heads,
-        "num_kv_heads": heads,
-        "head_dim": head_dim,
         "max_positions": fields.size("max_position_embeddings", 2048),
         "attention": (LayerAttention(head_dim**-0.5),) * layers,
         "block": "sequential" if norm_first else "post_norm",
-        "norm": "layer",
         "norm_eps": 1e-5,
         "final_norm": norm_first and not fields.flag("_remove_final_layer_norm", False),
         "activation": fields.activation("activation_function", "relu"),
         "biases": (ATTENTION + MLP) * fields.flag("enable_bias", True),
         "tied_head": fields.flag("tie_word_embeddings", True),
-        "embed_size": None if embed_size == hidden else embed_size,
+        "embed_size": None if embed_size == shape["hidden_size"] else embed_size,
         "learned_positions": True,
         "position_offset": 2,
     }
