@@ -20,3 +20,9 @@ def tiny_llama(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+def pytest_configure(config):
+    """Tiny models spend their time in the compiler, and this halves it. Marked tests compile as users do."""
+    if "not compile" in config.option.markexpr and os.environ["JAX_PLATFORMS"] == "cpu":
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

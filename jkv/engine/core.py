@@ -20,6 +20,7 @@ from jkv.messages import EngineInfo, Event, Request
 from jkv.options import EngineOptions
 from jkv.params import MAX_BEAM_WIDTH
 from jkv.runtime.commands import TOP, Stepped
+from jkv.runtime.device import configure_jax
 from jkv.scheduling.beams import BeamSearch
 from jkv.scheduling.sequence import Group, Sequence, Work
 from jkv.text.grammar import Grammars
@@ -38,6 +39,7 @@ class Engine:
     """See `jkv.messages.Core`."""
 
     def __init__(self, model: str, options: EngineOptions, hosts: Hosts | None = None) -> None:
+        configure_jax()
         self._link = Link(hosts) if hosts else None
         loaded = start(model, options, self._link)
         self._device = loaded.device
@@ -128,6 +130,8 @@ class Engine:
     def _must_wait(self, flight: _Flight) -> bool:
         """Whether the next step cannot be planned until this one's results are on the host."""
         speculator = self._parts.speculator
+        if flight.started is None:  # the next step may compile too, and should not hold these tokens back
+            return True
         if self._parts.sparse or (speculator and speculator.needs_tokens):
             return True
         return any(w.seq.matcher or w.seq.group.search or w.seq.group.on_loaded for w in flight.works)

@@ -15,8 +15,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jkv.engine.startup import start
 from jkv.errors import InvalidConfig
 from jkv.options import EngineOptions
+from jkv.runtime.device import configure_jax
 
 logger = logging.getLogger(__name__)
 
@@ -29,24 +31,29 @@ class Hosts:
     count: int
     index: int
 
+    def join(self) -> str:
+        """Starts `jax.distributed`, and returns the name of host 0."""
+        host, _, port = self.coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 <= self.index < self.count):
+            raise InvalidConfig(
+                "several hosts need a coordinator as HOST:PORT and a host index below their count"
+            )
+        jax.distributed.initialize(
+            self.coordinator,
+            self.count,
+            self.index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=self.coordinator if host in ("127.0.0.1", "localhost") else None,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
+        return host
+
 
 class Link:
     """Joins the group. If a host is lost, the process exits: a collective in progress cannot be undone."""
 
     def __init__(self, hosts: Hosts) -> None:
-        host, _, port = hosts.coordinator.rpartition(":")
-        if not (host and port.isdecimal() and 0 <= hosts.index < hosts.count):
-            raise InvalidConfig(
-                "several hosts need a coordinator as HOST:PORT and a host index below their count"
-            )
-        jax.distributed.initialize(
-            hosts.coordinator,
-            hosts.count,
-            hosts.index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=hosts.coordinator if host in ("127.0.0.1", "localhost") else None,
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        )
+        host = hosts.join()
         self._leads = hosts.index == 0
         self._closing = False
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -121,8 +128,7 @@ def _exit(reason: str) -> NoReturn:
 
 def follow(model: str, options: EngineOptions, hosts: Hosts) -> None:
     """Runs a host other than host 0, until that one shuts down."""
-    from jkv.engine.startup import start
-
+    configure_jax()
     link = Link(hosts)
     device = start(model, options, link).device
     while message := link.receive():

@@ -17,7 +17,7 @@ from jkv.models.checkpoint import Checkpoint
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
 from jkv.runtime.commands import Calibrate
-from jkv.runtime.device import Device, use_compile_cache
+from jkv.runtime.device import Device
 from jkv.runtime.program import Program
 from jkv.text.tokenizer import Tokenizer
 from jkv.userfiles import iter_text
@@ -54,7 +54,6 @@ class Loaded:
 
 
 def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
-    use_compile_cache()
     checkpoints = [Checkpoint.open(model)]
     config, tokenizer = checkpoints[0].config, Tokenizer(checkpoints[0].folder)
     devices = _devices(asked.tensor_parallel_size)

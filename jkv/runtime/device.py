@@ -17,8 +17,10 @@ from jkv.runtime.state import State
 Listener = Callable[[int, Command, np.ndarray | None], None]
 
 
-def use_compile_cache() -> None:
-    """Turns JAX's persistent cache on, in the user's folder for it if there is one."""
+def configure_jax() -> None:
+    """Turns the persistent compile cache on, and lets the pool use all of a GPU. The user's settings win."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.96")
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "jkv" / "xla"))

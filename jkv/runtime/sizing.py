@@ -1,5 +1,6 @@
 """Fills in defaults, refuses what a model cannot do, and divides a device's memory."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ NGRAM = "ngram"
 CPU_POOL_BYTES = 2 * 2**30
 SPARSE_RECENT_TOKENS = 128
 _STREAM_LENGTH = 2**17
+_MOST_SLOTS = 2**24  # past this a pool only costs the host bookkeeping
 _GIB = 2**30
 
 
@@ -139,10 +141,12 @@ def pool_pages(
     """The pool's size on a device with `memory` bytes, or None for a CPU. It holds `tokens` at least."""
     assert options.max_num_seqs and options.max_model_len
     least = options.num_pages or sequence_pages(config, options, tokens)
+    most = _MOST_SLOTS // options.page_size
     if memory is None:
         useful = options.max_num_seqs * -(-options.max_model_len // options.page_size)
         budget = int(CPU_POOL_BYTES * options.memory_utilization / 0.9) // options.tensor_parallel_size
-        return options.num_pages or max(least, min(budget // needs.page, useful))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // options.tensor_parallel_size
+        most = max(least, min(budget // needs.page, useful))
     usable = int(memory * options.memory_utilization)
     fixed = needs.weights + needs.buffers + needs.scratch
     if (short := fixed + least * needs.page - usable) > 0:
@@ -152,7 +156,7 @@ def pool_pages(
             f"{(needs.buffers + needs.scratch) / _GIB:.2f} for a step and {least * needs.page / _GIB:.2f} for "
             f"{least} pages. What would make it fit: {_remedies(needs, options, memory, least, short)}"
         )
-    return options.num_pages or (usable - fixed) // needs.page
+    return options.num_pages or min((usable - fixed) // needs.page, most)
 
 
 def _remedies(needs: Needs, options: EngineOptions, memory: int, pages: int, short: int) -> str:
