@@ -64,7 +64,7 @@ class Frontend:
         return self._builder.build(prompt, params, owner=self._owner, priority=priority)
 
     def _requests(self, prompts: list[Any], params: Params, priority: int) -> list[Request]:
-        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidRequest(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         return _map(lambda i: self._request(prompts[i], each[i], priority), len(prompts), "prompt")

@@ -23,6 +23,7 @@ class Call(Generic[Signal]):
     def __init__(self, assemblers: list[Assembler], signal: Signal, streaming: bool) -> None:
         self.assemblers = assemblers
         self.signal: Signal = signal
+        self.loop: asyncio.AbstractEventLoop | None
         self.loop = asyncio.get_running_loop() if isinstance(signal, asyncio.Event) else None
         self.streaming = streaming
         self.unfinished = len(assemblers)
