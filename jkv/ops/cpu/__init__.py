@@ -4,4 +4,11 @@ from jkv.ops.cpu.attention import CpuAttention
 from jkv.ops.cpu.library import available
 from jkv.ops.cpu.linear import CpuLinear
 
-__all__ = ["CpuAttention", "CpuLinear", "available"]
+__all__ = ["COMPILER_OPTIONS", "CpuAttention", "CpuLinear", "available"]
+
+COMPILER_OPTIONS: dict[str, str | bool] = {
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+"""For programs that call these kernels. XLA's own threads would take cores from the kernels' workers."""
