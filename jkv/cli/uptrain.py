@@ -3,10 +3,9 @@
 import collections
 from pathlib import Path
 
-import jax
-
 from jkv import uptrain
 from jkv.cli.output import print_json
+from jkv.engine.hosts import Hosts
 from jkv.errors import InvalidConfig
 from jkv.userfiles import read_toml
 
@@ -51,7 +50,7 @@ def run(
     except InvalidConfig as error:
         raise InvalidConfig(f"{config}: {error}") from None
     if coordinator or (num_hosts, host_index) != (1, 0):
-        _join(coordinator or "", num_hosts, host_index)
+        Hosts(coordinator or "", num_hosts, host_index).join()
     last: collections.deque[dict[str, float]] = collections.deque(maxlen=1)
     if export:
         uptrain.export(settings.output_dir, export, step=step)
@@ -60,15 +59,3 @@ def run(
         print_json({"model": folder, "metrics": last[0] if last else None})
     else:
         print(f"The model is in {folder}")
-
-
-def _join(coordinator: str, count: int, index: int) -> None:
-    host, _, port = coordinator.rpartition(":")
-    if not (host and port.isdecimal() and count > 1 and 0 <= index < count):
-        raise InvalidConfig(
-            "several hosts need --coordinator HOST:PORT, --num-hosts, and a --host-index below it"
-        )
-    bind = coordinator if host in ("127.0.0.1", "localhost") else None
-    jax.distributed.initialize(
-        coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=bind
-    )

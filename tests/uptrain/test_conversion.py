@@ -29,7 +29,6 @@ def dense_perplexity(model, *windows):
     return np.exp(-np.concatenate(logprobs).mean())
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_the_command_reports_on_text_that_it_did_not_fit_on(tmp_path, text, capsys):
     model, out = tiny.write_model(tmp_path / "model", "gpt2", **SMALL), tmp_path / "out"
     flags = ["--kv-heads=2", f"--calibration={text}", "--calibration-tokens=256", "--eval-tokens=100"]
@@ -50,7 +49,6 @@ def test_the_command_reports_on_text_that_it_did_not_fit_on(tmp_path, text, caps
     assert f"{perplexity(tmp_path / 'mean', text, max_tokens=64):,.2f}\n" in capsys.readouterr().out
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_model_calibrates_on_its_own_samples_and_the_result_is_served(tmp_path, caplog):
     model, out = tiny.write_model(tmp_path / "model", "qwen3", **SMALL), tmp_path / "out"
     report = convert(model, out, kv_heads=1, calibration_tokens=256, eval_tokens=64)

@@ -40,7 +40,6 @@ def study(monkeypatch):
     return module
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_study_sweeps_resumes_and_reports(study, tmp_path, capsys, monkeypatch):
     def run(seeds, *flags, config=CONFIG):
         (tmp_path / "study.toml").write_text(config.replace("SEEDS", str(seeds)))

@@ -21,7 +21,6 @@ from jkv.uptrain.evaluation import host_params
 from jkv.uptrain.step import Program, Rates
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 STEP_TOKENS = 4 * 16
 
