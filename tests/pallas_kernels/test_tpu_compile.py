@@ -50,8 +50,7 @@ def test_attention_updates_the_pool_in_place(chip, heads, tokens, scoring, token
     assert "jkv_paged_attention" in compiled.as_text()
     assert compiled.memory_analysis().alias_size_in_bytes == pages * heads.page_size * token_bytes
     for leaf in jax.tree.leaves(pool):
-        assert "scatter" in makers(compiled, leaf)
-        assert makers(compiled, leaf) <= {"scatter", "fusion", "reshape", "transpose"}
+        assert makers(compiled, leaf) - {"fusion"} in ({"scatter"}, {"dynamic-update-slice"})
     assert compiled.memory_analysis().temp_size_in_bytes < 2**23
     assert f"s32[256,{batch.table.shape[1]}]{{1,0:T(8,128)S(1)}}" not in compiled.as_text()
 

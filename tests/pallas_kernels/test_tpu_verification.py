@@ -50,6 +50,7 @@ def test_ties_go_to_the_lowest_id_within_and_across_blocks():
 
 def test_a_rejection_that_leaves_no_residual_draws_from_the_target():
     target, drafts = case(6)
+    target[...] = np.where(np.arange(300) % 75 == 9, 0, -np.inf)  # quarters, which do not round
     unseeded = np.full_like(drafts.mode, reference.UNSEEDED)
     drafts = drafts._replace(logits=target[:, :-1], coins=drafts.coins + 2, mode=unseeded)
     accepted, _ = assert_equals_reference(target, drafts)
