@@ -65,7 +65,7 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
         programs.append(Program(checkpoints[1].config, options, devices, vocab=vocab, drafting=True))
     calibration = _calibration_text(options, tokenizer, programs[0])
     fingerprint = _digest(
-        checkpoints[0].fingerprint(),
+        checkpoints[0].fingerprint(thorough=options.disk_cache_dir is not None),
         options.model_dump(include=_SHAPING),
         [calibration.tolist(), options.max_model_len] if len(calibration) else None,
     )

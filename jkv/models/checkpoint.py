@@ -13,7 +13,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from jkv.errors import ModelError
@@ -22,6 +21,7 @@ from jkv.models.config import ModelConfig
 from jkv.models.families import read_config
 from jkv.models.tensors import READ_BYTES, AnyPath, opened, weight_files
 
+_SAMPLES, _SAMPLE_BYTES = 64, 2**14
 # In a wheel, then in a source tree.
 _SHAPE_FOLDERS = (Path(__file__).parent / "shapes", Path(__file__).parents[2] / "configs" / "models")
 
@@ -61,13 +61,14 @@ class Checkpoint:
                     raise ModelError(f"{name} lacks {file.name}, which its index lists. Download or copy it")
             return cls(name, _local(source), config, tuple(files))
 
-    def fingerprint(self) -> str:
-        """A hash of the config and the weights' content. Reads the files once, unless they are the hub's."""
-        return self._fingerprint
+    def fingerprint(self, thorough: bool = True) -> str:
+        """A hash of the config and the weights' content.
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        parts = [json.loads(self.config.source_json), self.config.num_kv_heads, *map(_sha256, self.files)]
+        It reads the files whole, unless they are the hub's. If not `thorough`, it reads a sample of each:
+        enough to tell two trainings apart, but not to vouch for stored pages.
+        """
+        files = map(_sha256 if thorough else _sample_sha256, self.files)
+        parts = [json.loads(self.config.source_json), self.config.num_kv_heads, *files]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -146,4 +147,14 @@ def _sha256(file: AnyPath) -> str:
     with opened(file) as stream:
         while chunk := stream.read(READ_BYTES):
             digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _sample_sha256(file: AnyPath) -> str:
+    digest = hashlib.sha256()
+    with opened(file) as stream:
+        size = stream.seek(0, os.SEEK_END)
+        for part in range(_SAMPLES):
+            stream.seek(size * part // _SAMPLES)
+            digest.update(stream.read(_SAMPLE_BYTES))
     return digest.hexdigest()

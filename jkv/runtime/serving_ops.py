@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from jkv.models.config import LayerAttention
@@ -106,6 +107,10 @@ class CalibrationOps(WeightOps):
             # The text is short, but a channel's mean only holds if it survives rotation to any position.
             spread = (self.positions * 0.618034 % 1) ** 2 * self.setup.layout.max_len
             q, k = layer.rope.rotate(q, spread), layer.rope.rotate(k, spread)
+        if (copies := self.setup.shards // self.setup.config.num_kv_heads) > 1:
+            # Every copy of a KV head must be conditioned alike, or the output would depend on the mesh.
+            groups = np.arange(self.setup.shards).reshape(-1, copies).tolist()
+            q = jax.lax.all_gather(q, MODEL, axis=1, tiled=True, axis_index_groups=groups)
         assert cache.stats is not None
         # The first token is unlike the rest. A soft cap is not blind to a shift of all scores.
         return out, cache._replace(stats=cache.stats.mixed(q[1:], k[1:], self.weight, layer.soft_cap is None))

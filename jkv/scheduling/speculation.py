@@ -27,7 +27,7 @@ class Speculator:
         self._tried = np.full(LONGEST_MATCH + most, 2.0)
         self._stood = self._tried * np.linspace(0.5, 0.9, len(self._tried))
         self._confidence: dict[Sequence, int] = {}
-        self._credit = 0.0
+        self._credit = 6.0  # in plain steps; enough for a first look
         self._idle_steps = 0
 
     @property
@@ -45,7 +45,8 @@ class Speculator:
             offer = self.proposer.offer(seq, min(self._most, seq.limit - seq.lease.computed - 1))
             if offer.length:
                 offers[seq] = offer
-        wanted = self._choose(offers, tokens, budget - tokens) if offers and tokens < budget else {}
+        ready = self._fixed or self._times
+        wanted = self._choose(offers, tokens, budget - tokens) if offers and tokens < budget and ready else {}
         self._idle_steps = 0 if wanted or self._fixed else self._idle_steps + 1
         wanted = {seq: count for seq, count in wanted.items() if seq.lease.computed == len(seq.tokens)}
         self._confidence = {seq: offers[seq].confidence for seq in wanted}
@@ -78,7 +79,7 @@ class Speculator:
             seconds = self._times.estimate(tokens + 1 + np.arange(taken))
             seconds += (np.maximum.accumulate(depth) + 1) * self.proposer.seconds_per_round(len(offers))
             setup = np.where(depth == 0, setup[seq], 0)
-            speed = (tokens + np.cumsum(chance[seq, depth])) / (seconds + np.cumsum(setup / left[seq]) + 1e-9)
+            speed = (tokens + np.cumsum(chance[seq, depth])) / (seconds + np.cumsum(setup / left[seq]))
             taken = int(speed.argmax()) + 1
             if speed.max() * plain < _MARGIN * tokens:
                 taken = self._probe(plain, seconds + np.cumsum(setup) - plain, len(offers))
@@ -88,9 +89,10 @@ class Speculator:
     def _probe(self, plain: float, extra: np.ndarray, seqs: int) -> int:
         """Now and then tries drafts all the same, so that the estimates follow the text and the load."""
         count = min(2 * seqs, 4, len(extra))
-        if self._credit < max(extra[count - 1], plain / 4) or not plain:
-            self._credit += _PROBE_SHARE * plain
+        price = max(extra[count - 1] / plain, 0.25)
+        if self._credit < price:
+            self._credit += _PROBE_SHARE
             return 0
         if self.needs_tokens:  # otherwise this step only turns waiting for tokens back on
-            self._credit = 0.0
+            self._credit -= price
         return count

@@ -54,7 +54,9 @@ class SimulatedModel:
             case c.Sample():
                 return self.sample(command)
             case c.Score(hidden, tokens, _, count):
-                chosen = [next_logprobs(self.hidden[at])[t] for at, t in zip(hidden[:count], tokens, strict=False)]
+                chosen = [
+                    next_logprobs(self.hidden[at])[t] for at, t in zip(hidden[:count], tokens, strict=False)
+                ]
                 return c.Logprobs(np.array(chosen), None, None)
             case c.CopyPages(source, target, count):
                 for i in range(count):
@@ -70,7 +72,9 @@ class SimulatedModel:
         for row, start, end, length in zip(
             batch.row[: batch.count], batch.query_start, batch.query_start[1:], batch.kv_len, strict=False
         ):
-            for token, position in zip(batch.tokens[start:end], range(length - end + start, length), strict=True):
+            for token, position in zip(
+                batch.tokens[start:end], range(length - end + start, length), strict=True
+            ):
                 token = self.history[row, position] if token == c.ON_DEVICE else token
                 seen = np.array(visible_positions(position, options.window, options.sink_tokens), int)
                 visible = self.pages[self.tables[row, seen // size], seen % size].tolist()
@@ -91,7 +95,11 @@ class SimulatedModel:
                 value, at = self.hidden[batch.hidden[s] + accepted], s * (depth + 1) + accepted
                 top = next_logprobs(value)
                 token = list(top)[self.drafting and value % 4 == 0]  # a draft model is sometimes wrong
-                logprobs.chosen[at], logprobs.top_ids[at], logprobs.top[at] = top[token], list(top), list(top.values())
+                logprobs.chosen[at], logprobs.top_ids[at], logprobs.top[at] = (
+                    top[token],
+                    list(top),
+                    list(top.values()),
+                )
                 if accepted >= min(depth, batch.draft_count[s]) or batch.drafts[s, accepted] != token:
                     break
             outcome[s] = accepted, c.NOT_FINITE if value == -1 else token

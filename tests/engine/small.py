@@ -58,5 +58,7 @@ def masked_logprobs(folder, tokens, window, sink_tokens=0, stride=None):
     checkpoint = Checkpoint.open(folder)
     decoder = Decoder(checkpoint.config, {spec.name: array for spec, array in read_params(checkpoint)})
     ops = _MaskedOps(jnp.arange(len(tokens)), seen=seen, distance=distance)
-    logprobs = jax.jit(lambda ops: jax.nn.log_softmax(decoder.logits(decoder(np.array(tokens), ops)[0], ops)))(ops)
+    logprobs = jax.jit(
+        lambda ops: jax.nn.log_softmax(decoder.logits(decoder(np.array(tokens), ops)[0], ops))
+    )(ops)
     return np.asarray(logprobs)[np.arange(len(tokens) - 1), tokens[1:]]

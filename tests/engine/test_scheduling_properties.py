@@ -26,7 +26,9 @@ class Harness:
         self.requests, self.events, self.aborted = {}, {}, set()
 
     def add(self, prompt, max_tokens, *, salt=b"", priority=0, stops=(), pin=False, **params):
-        request = Request(next(self.ids), prompt, SamplingParams(**params), max_tokens, frozenset(stops), salt, priority)
+        request = Request(
+            next(self.ids), prompt, SamplingParams(**params), max_tokens, frozenset(stops), salt, priority
+        )
         self.engine.pin(request, 1e6) if pin else self.engine.add(request)
         self.requests[request.id], self.events[request.id] = request, []
         return request.id
@@ -126,7 +128,14 @@ def test_random_traffic_gives_the_oracles_tokens_and_leaks_nothing(harness, tiny
             params = rng.choice([{}, {}, {"n": 3}, {"prompt_logprobs": 0, "n": 2}])
             poison = [POISON] * (rng.random() < 0.05 and "prompt_logprobs" not in params)
             stops, salt = rng.choice([[], [STOP]]), rng.choice([b"", b"", b"a"])
-            h.add(prompt + poison, rng.choice([0, 1, 5, 25]), stops=stops, salt=salt, priority=rng.randrange(2), **params)
+            h.add(
+                prompt + poison,
+                rng.choice([0, 1, 5, 25]),
+                stops=stops,
+                salt=salt,
+                priority=rng.randrange(2),
+                **params,
+            )
         elif action < 0.18:
             h.add(prompt, rng.choice([1, 8]), beam_width=3)
         elif action < 0.21 and h.requests:
