@@ -1,0 +1,1 @@
+"""The parts of compare_peers.py. Every function that measures returns tokens a second."""
