@@ -13,7 +13,6 @@ from jkv.uptrain.heads import merge_heads, with_kv_heads
 from jkv.uptrain.subspace import Subspaces, cheapest_groups
 from tests import tiny
 
-
 WINDOWS = np.random.default_rng(0).integers(256, size=(8, 48)).tolist()
 PROBE = np.random.default_rng(1).integers(256, size=48)
 

@@ -21,7 +21,6 @@ from jkv.uptrain.evaluation import host_params
 from jkv.uptrain.step import Program, Rates
 from tests import tiny
 
-
 STEP_TOKENS = 4 * 16
 
 
