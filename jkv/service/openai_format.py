@@ -14,7 +14,7 @@ from typing import Any
 from jkv.errors import Error, InvalidRequest, Overloaded, Unavailable
 from jkv.params import SamplingParams
 from jkv.results import Chunk, Output, Result, TopLogprobs
-from jkv.service.wire import Aborted, Unauthenticated
+from jkv.service.wire import Aborted, Unauthenticated, few
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MAX_PROMPTS = 256
@@ -147,7 +147,9 @@ def parse(url: str, body: Any) -> Call:
         raise InvalidRequest(f"the url must be {COMPLETIONS} or {CHAT}")
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")
-    body = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    body = {k: v for k, v in few(body, "the body").items() if v is not None and k not in _LABELS}
+    for name in body.keys() & {"messages", "logit_bias", "choices"}:
+        few(body[name] if isinstance(body[name], list | dict) else (), name)
     for name, neutral in _LACKING.items():
         if name in body and body.pop(name) not in neutral:
             raise InvalidRequest(f"{name} is not supported")
@@ -171,11 +173,17 @@ def parse(url: str, body: Any) -> Call:
         body.setdefault("max_tokens", 16)
         if echo := _take(body, "echo", bool, False):
             body["prompt_logprobs"] = body.get("logprobs")
-    body |= _schema(_take(body, "response_format", dict, {"type": "text"}))
+    if schema := _schema(_take(body, "response_format", dict, {"type": "text"})):
+        if "json_schema" in body:
+            raise InvalidRequest("response_format and json_schema cannot be combined")
+        body |= schema
     if type(body.get("seed")) is int:
         body["seed"] %= 2**64  # OpenAI's are signed
 
     options = dict(_take(body, "stream_options", dict, {}))
+    for name in options.keys() - {"include_usage", "continuous_usage_stats"}:
+        if options[name]:
+            raise InvalidRequest(f"stream_options.{name[:60]} is not supported")
     return Call(
         chat=chat,
         prompts=prompts,

@@ -118,8 +118,7 @@ class ProcessBackend(asyncio.Protocol):
             self._handle(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        died = Error("the engine's process died; if the log gives no cause, memory may have run out")
-        self._stop(None if self._reason else died)
+        self._stop(Error("the engine's process died; if the log gives no cause, memory may have run out"))
 
     def _handle(self, message: tuple[Any, ...]) -> None:
         match message:
@@ -144,6 +143,7 @@ class ProcessBackend(asyncio.Protocol):
     def _stop(self, error: Error | None) -> None:
         if self.stopped.done():
             return
+        error = None if self._reason else error  # whatever follows `close` is no fault
         self.stopped.set_result(error)
         self._reason = self._reason or str(error or "the engine is closed")
         if error:

@@ -84,7 +84,7 @@ def prompt_to_proto(prompt: Prompt) -> pb.Prompt:
         return pb.Prompt(token_ids=pb.TokenIds(ids=items))
 
 
-def _few(items: Any, name: str) -> Any:
+def few(items: Any, name: str) -> Any:
     """Refuses a huge list before it is copied into Python objects, which would take seconds."""
     if len(items) > _MAX_ITEMS:
         raise InvalidRequest(f"{name} has {len(items)} entries, which is too many")
@@ -100,7 +100,7 @@ def prompt_from_proto(message: pb.Prompt) -> Prompt:
         case "chat":
             return [
                 {"role": turn.role, "content": turn.content}
-                for turn in _few(message.chat.messages, "the chat")
+                for turn in few(message.chat.messages, "the chat")
             ]
     raise InvalidRequest("the prompt needs text, token_ids or chat")
 
@@ -122,7 +122,7 @@ def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
     values = {field.name: value for field, value in message.ListFields()}
     for name, plain in (("logit_bias", dict), ("stop", tuple), ("stop_token_ids", tuple), ("choices", tuple)):
         if name in values:
-            values[name] = plain(_few(values[name], name))
+            values[name] = plain(few(values[name], name))
     return SamplingParams(**values)
 
 
