@@ -6,29 +6,24 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass
-from importlib import resources
 from typing import TYPE_CHECKING
 
 import jax
-import numpy as np
 
+from jkv.engine import calibration
 from jkv.errors import InvalidConfig
 from jkv.models.checkpoint import Checkpoint
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
-from jkv.runtime.commands import Calibrate
 from jkv.runtime.device import Device
 from jkv.runtime.program import Program
 from jkv.text.tokenizer import Tokenizer
-from jkv.userfiles import iter_text
 
 if TYPE_CHECKING:
     from jkv.engine.hosts import Link
 
 logger = logging.getLogger(__name__)
 
-_CALIBRATION_LENGTH = 256
-_CALIBRATION_ROUNDS = 16
 # The options that change what a page holds, and so what the model says.
 _SHAPING = {
     "dtype",
@@ -63,11 +58,11 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
     if sizing.has_draft_model(options):
         checkpoints.append(_open_draft(str(options.speculative_model), tokenizer, vocab))
         programs.append(Program(checkpoints[1].config, options, devices, vocab=vocab, drafting=True))
-    calibration = _calibration_text(options, tokenizer, programs[0])
+    text = calibration.read_tokens(options, tokenizer, vocab)
     fingerprint = _digest(
         checkpoints[0].fingerprint(thorough=options.disk_cache_dir is not None),
         options.model_dump(include=_SHAPING),
-        [calibration.tolist(), options.max_model_len] if len(calibration) else None,
+        [text, options.max_model_len] if text else None,
     )
 
     needs = sizing.combined([program.needs for program in programs])
@@ -96,9 +91,9 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
     )
 
     device = Device(programs, checkpoints, num_pages)
-    for index in range(len(programs)):
-        for done, tokens in enumerate(calibration):
-            device.run(index, Calibrate(tokens, np.array(1 / (done + 1), np.float32)))
+    for index, program in enumerate(programs):
+        for command in calibration.commands(text, program.setup.config):
+            device.run(index, command)
     options = options.replace(num_pages=num_pages, max_model_len=max_len)
     return Loaded(checkpoints, tokenizer, options, device, num_pages, max_len, fingerprint)
 
@@ -134,22 +129,3 @@ def _open_draft(name: str, tokenizer: Tokenizer, vocab: int) -> Checkpoint:
             f"speculative_model {name} has other tokens than the model that it would draft for"
         )
     return draft
-
-
-def _calibration_text(options: EngineOptions, tokenizer: Tokenizer, program: Program) -> np.ndarray:
-    """Rows of tokens from which to learn the keys' centre and spread; none if pages are not quantized."""
-    length = min(_CALIBRATION_LENGTH, program.setup.config.max_positions)
-    if not program.setup.heads.format.scaled:
-        return np.zeros((0, length), np.int32)
-    if options.kv_calibration:
-        tokens = tokenizer.encode(next(iter_text(options.kv_calibration), ""))
-        if len(tokens) < length:
-            raise InvalidConfig(
-                f"kv_calibration: {options.kv_calibration} has {len(tokens)} tokens; it needs {length}"
-            )
-    elif tokenizer.has_text:
-        tokens = tokenizer.encode(resources.files(__package__).joinpath("calibration.txt").read_text("utf-8"))
-    else:
-        tokens = [index * 7919 for index in range(length)]
-    rounds = min(max(len(tokens) // length, 1), _CALIBRATION_ROUNDS if options.kv_calibration else 2)
-    return np.resize(np.array(tokens, np.int32), (rounds, length)) % np.int32(program.layout.vocab)

@@ -28,10 +28,18 @@ class Rope:
     def rotate(
         self, x: Float[Array, "*tokens heads dim"], positions: Int[Array, "*tokens"]
     ) -> Float[Array, "*tokens heads dim"]:
+        return self.turn(x, *self.angles(positions))
+
+    def angles(self, positions: Int[Array, "*tokens"]) -> tuple[Array, Array]:
+        """The cosines and sines, which all layers can share."""
         import jax.numpy as jnp  # Reading a config needs no JAX.
 
         angles = positions[..., None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+        return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+
+    def turn(self, x: Array, cos: Array, sin: Array) -> Array:
+        import jax.numpy as jnp
+
         a, b, rest = jnp.split(x.astype(jnp.float32), [self.dim // 2, self.dim], axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
 

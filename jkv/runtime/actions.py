@@ -29,7 +29,9 @@ def step(setup: Setup, decoder: Decoder, state: State, batch: c.StepBatch) -> Ou
     slots = jnp.where(live, tables.pages[rows, place // page_size] * page_size + place % page_size, -1)
     tokens = jnp.where(batch.tokens == c.ON_DEVICE, buffers.history[rows, positions], batch.tokens)
 
-    ops = PagedOps(setup, batch.query_start[-1], positions, rows, slots, ragged)
+    # Without the barrier, XLA computes the cosines again in every layer.
+    angles = jax.lax.optimization_barrier([rope.angles(positions) for rope in setup.ropes])
+    ops = PagedOps(setup, batch.query_start[-1], positions, rows, slots, ragged, angles)
     hidden, layers = decoder(tokens, ops, state.layers)
 
     buffers = buffers._replace(
@@ -63,8 +65,7 @@ def score(setup: Setup, decoder: Decoder, state: State, batch: c.Score) -> Outco
 
 
 def calibrate(setup: Setup, decoder: Decoder, state: State, text: c.Calibrate) -> Outcome:
-    length = len(text.tokens)
-    ops = CalibrationOps(setup, jnp.int32(length), jnp.arange(length), text.weight)
+    ops = CalibrationOps(setup, jnp.int32(len(text.tokens)), text.positions, text.weight)
     return state._replace(layers=decoder(text.tokens, ops, state.layers)[1]), None
 
 
@@ -145,3 +146,7 @@ ACTIONS: dict[type, Callable[..., Outcome]] = {
     c.ReadPages: read_pages,
     c.WritePages: write_pages,
 }
+
+# Dispatch costs time for every array passed, so a command only gets the layers if it needs them.
+NEEDS_LAYERS = c.StepBatch, c.Calibrate
+NEEDS_PAGES = *NEEDS_LAYERS, c.CopyPages, c.ReadPages, c.WritePages

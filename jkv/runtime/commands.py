@@ -104,6 +104,7 @@ class Calibrate(NamedTuple):
     """Mixes the statistics of one stretch of text, with this weight, into those that condition keys."""
 
     tokens: Int[Any, " tokens"]
+    positions: Int[Any, " tokens"]
     weight: Float[Any, ""]
 
 

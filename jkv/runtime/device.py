@@ -10,8 +10,9 @@ import numpy as np
 
 from jkv.models.checkpoint import Checkpoint
 from jkv.models.loading import read_params
+from jkv.runtime.actions import NEEDS_LAYERS, NEEDS_PAGES
 from jkv.runtime.commands import Command
-from jkv.runtime.program import Program, pack
+from jkv.runtime.program import Program, outside_layers, pack
 from jkv.runtime.state import State
 
 Listener = Callable[[int, Command, np.ndarray | None], None]
@@ -31,7 +32,7 @@ class _Model:
     def __init__(self, program: Program, checkpoint: Checkpoint, num_pages: int) -> None:
         placed = {spec.name: program.placer.place(spec, tensor) for spec, tensor in read_params(checkpoint)}
         self.program = program
-        self.params = jax.tree.leaves(placed)
+        self.params, self.outer_params = jax.tree.leaves(placed), jax.tree.leaves(outside_layers(placed))
         self.shapes = program.state(num_pages)
         self.state = program.allocator(self.shapes, num_pages).compile()()
         self.compiled: dict[tuple[type, tuple[int, ...], int], Any] = {}
@@ -63,13 +64,16 @@ class Device:
             model.compiled[key] = model.program.lower(command, model.shapes).compile()
             self.compiles += 1
         payload = () if pages is None else (_to_payload(pages, model.program.payload),)
-        state = model.state._replace(draft_logits=self._draft_logits)
-        state, result = model.compiled[key](model.params, state, packed, *payload)
+        params = model.params if isinstance(command, NEEDS_LAYERS) else model.outer_params
+        layers = model.state.layers if isinstance(command, NEEDS_PAGES) else []
+        state = State(layers, model.state.buffers, self._draft_logits)
+        state, result = model.compiled[key](params, state, packed, *payload)
         self._keep(model, state)
         return result
 
     def _keep(self, model: _Model, state: State) -> None:
-        self._draft_logits, model.state = state.draft_logits, state._replace(draft_logits=None)
+        self._draft_logits = state.draft_logits
+        model.state = State(state.layers or model.state.layers, state.buffers, None)
 
     def wait(self) -> None:
         jax.block_until_ready([model.state for model in self._models])

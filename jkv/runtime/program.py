@@ -1,5 +1,6 @@
 """One model's compiled programs and memory needs, from its config alone: no weights, no hardware."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,10 +12,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jkv.models.config import ModelConfig, param_specs
 from jkv.models.decoder import Decoder
+from jkv.ops import cpu
 from jkv.ops.selection import Kernels, choose_kernels
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
-from jkv.runtime.actions import ACTIONS
+from jkv.runtime.actions import ACTIONS, NEEDS_LAYERS, NEEDS_PAGES
 from jkv.runtime.commands import Command, WritePages
 from jkv.runtime.layout import TRANSFERS
 from jkv.runtime.mesh import MODEL, make_mesh
@@ -59,9 +61,9 @@ class Program:
             draft_depth=sizing.most_drafts(options) if sizing.has_draft_model(options) else 0,
         )
         self.placer = Placer(self.setup, self.mesh)
-        # Calls pass a flat list, because walking a tree on each would cost more than a small step.
         shapes = {spec.name: self.placer.shapes(spec) for spec in param_specs(config)}
-        self.params, self._param_tree = jax.tree.flatten(shapes)
+        self.params = jax.tree.leaves(shapes)
+        self._shapes = shapes
 
     @cached_property
     def page(self) -> Any:
@@ -99,17 +101,24 @@ class Program:
         """Takes (params, state, `pack(command)`, any payload) and gives (state, result)."""
         leaves, tree = jax.tree.flatten(command)
         ends = np.cumsum([leaf.size for leaf in leaves])
+        config, shapes = self.setup.config, self._shapes
+        if not isinstance(command, NEEDS_LAYERS):
+            config, shapes = dataclasses.replace(config, num_layers=0), outside_layers(shapes)
+        if not isinstance(command, NEEDS_PAGES):
+            state = state._replace(layers=[])
+        # Calls pass a flat list, because walking a tree on each would cost more than a small step.
+        params, param_tree = jax.tree.flatten(shapes)
 
         def run(params: list[jax.Array], state: State, packed: jax.Array, *payload: Any) -> tuple[State, Any]:
             parts = [
                 jax.lax.bitcast_convert_type(packed[end - leaf.size : end], leaf.dtype).reshape(leaf.shape)
                 for leaf, end in zip(leaves, ends, strict=True)
             ]
-            decoder = Decoder(self.setup.config, self._param_tree.unflatten(params))
+            decoder = Decoder(config, param_tree.unflatten(params))
             return ACTIONS[type(command)](self.setup, decoder, state, tree.unflatten(parts), *payload)
 
         run.__name__ = ACTIONS[type(command)].__name__
-        arguments = self.params, state, on_mesh(pack(command), self.mesh, split=False)
+        arguments = params, state, on_mesh(pack(command), self.mesh, split=False)
         payload = (self.payload,) if isinstance(command, WritePages) else ()
         return self._lower(run, arguments + payload, (_specs(state), PartitionSpec()), donate=(1,))
 
@@ -119,8 +128,13 @@ class Program:
         mapped = jax.shard_map(
             function, mesh=self.mesh, in_specs=_specs(arguments), out_specs=out, check_vma=False
         )
+        options = cpu.COMPILER_OPTIONS if isinstance(self.setup.kernels.linear, cpu.CpuLinear) else None
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.jit(mapped, donate_argnums=donate).lower(*arguments)
+            return jax.jit(mapped, donate_argnums=donate, compiler_options=options).lower(*arguments)
+
+
+def outside_layers(params: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if not name.startswith("layers.")}
 
 
 def pack(command: Command) -> np.ndarray:

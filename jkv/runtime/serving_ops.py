@@ -12,11 +12,11 @@ from jaxtyping import Array, Int
 from jkv.models.config import LayerAttention
 from jkv.models.dense import DenseOps
 from jkv.runtime import page_bounds
-from jkv.runtime.conditioning import hadamard
+from jkv.runtime.conditioning import spread
 from jkv.runtime.mesh import MODEL
 from jkv.runtime.state import LayerState, Setup, scorings
-from pallas_kernels.attention.interface import Ragged
-from pallas_kernels.attention.reference import merge
+from pallas_kernels.attention.interface import Ragged, Scoring
+from pallas_kernels.attention.reference import Partial, merge
 
 
 @jax.tree_util.register_dataclass
@@ -56,39 +56,35 @@ class PagedOps(WeightOps):
     rows: Int[Array, " tokens"]
     slots: Int[Array, " tokens"]
     batch: Ragged
+    angles: list[tuple[Array, Array]]  # for each of `setup.ropes`
 
     def attend(
         self, layer: LayerAttention, q: Array, k: Array, v: Array, cache: LayerState
     ) -> tuple[Array, Any]:
-        setup, stats = self.setup, cache.stats
+        setup, stats, unturned = self.setup, cache.stats, q
         kernel, heads = setup.kernels.attention, setup.heads
-        turn = hadamard if heads.format.bits == 4 else lambda x: x
-        rotate = layer.rope.rotate if layer.rope else lambda x, _: x
+        if layer.rope:
+            angles = self.angles[setup.ropes.index(layer.rope)]
+            q, k = layer.rope.turn(q, *angles), layer.rope.turn(k, *angles)
+        mix = spread if heads.format.bits == 4 else lambda x: x
+        pages = kernel.write(heads, cache.pages, stats.keys(k) if stats else k, mix(v), self.slots)
 
-        k = rotate(k, self.positions)
-        pages = kernel.write(heads, cache.pages, turn(stats.keys(k)) if stats else k, turn(v), self.slots)
-
-        def over(scoring: Any, positions: Array) -> tuple[Array, Array]:
-            rotated = rotate(q, positions)
-            queries = turn(stats.queries(rotated)).astype(q.dtype) if stats else rotated
-            out, lse = kernel.attend(heads, scoring, pages, queries, self.batch)
-            return out, lse + layer.scale * stats.offset(rotated) if stats else lse
+        def over(scoring: Scoring, q: Array) -> Partial:
+            out, lse = kernel.attend(heads, scoring, pages, stats.queries(q) if stats else q, self.batch)
+            return out, lse + layer.scale * stats.offset(q) if stats else lse
 
         recent, *sinks = scorings(layer, setup.options)
-        result = over(recent, self.positions)
+        result = over(recent, q)
         if sinks and recent.window:
             # Positions count inside the cache, so the sinks stay just behind the window.
-            result = merge(
-                result, over(sinks[0], jnp.minimum(self.positions, recent.start + recent.window - 1))
-            )
+            inside = jnp.minimum(self.positions, recent.start + recent.window - 1)
+            result = merge(result, over(sinks[0], layer.rope.rotate(unturned, inside) if layer.rope else q))
         cache = cache._replace(pages=pages)
         if cache.bounds is not None:
             bounds = page_bounds.update(cache.bounds, k, self.rows, self.positions, heads.page_size)
-            scores = page_bounds.score(
-                bounds, rotate(q, self.positions) * layer.scale, self.batch, self.positions, heads.page_size
-            )
+            scores = page_bounds.score(bounds, q * layer.scale, self.batch, self.positions, heads.page_size)
             cache = cache._replace(bounds=bounds, page_scores=self.reduce(scores))
-        return turn(result[0]).astype(q.dtype), cache
+        return mix(result[0]).astype(q.dtype), cache
 
 
 @jax.tree_util.register_dataclass
@@ -105,12 +101,12 @@ class CalibrationOps(WeightOps):
         out, _ = DenseOps(self.positions, dtype=q.dtype).attend(layer, q, k, v, None)
         if layer.rope:
             # The text is short, but a channel's mean only holds if it survives rotation to any position.
-            spread = (self.positions * 0.618034 % 1) ** 2 * self.setup.layout.max_len
-            q, k = layer.rope.rotate(q, spread), layer.rope.rotate(k, spread)
+            anywhere = (self.positions * 0.618034 % 1) ** 2 * self.setup.layout.max_len
+            q, k = layer.rope.rotate(q, anywhere), layer.rope.rotate(k, anywhere)
         if (copies := self.setup.shards // self.setup.config.num_kv_heads) > 1:
             # Every copy of a KV head must be conditioned alike, or the output would depend on the mesh.
             groups = np.arange(self.setup.shards).reshape(-1, copies).tolist()
             q = jax.lax.all_gather(q, MODEL, axis=1, tiled=True, axis_index_groups=groups)
         assert cache.stats is not None
-        # The first token is unlike the rest. A soft cap is not blind to a shift of all scores.
-        return out, cache._replace(stats=cache.stats.mixed(q[1:], k[1:], self.weight, layer.soft_cap is None))
+        # A soft cap is not blind to a shift of all scores.
+        return out, cache._replace(stats=cache.stats.mixed(q, k, self.weight, layer.soft_cap is None))

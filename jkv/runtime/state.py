@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from jkv.cache.tables import PageTables
-from jkv.models.config import LayerAttention, ModelConfig
+from jkv.models.config import LayerAttention, ModelConfig, Rope
 from jkv.ops.selection import Kernels
 from jkv.options import EngineOptions
 from jkv.params import MAX_LOGIT_BIAS
@@ -40,6 +40,10 @@ class Setup:
     platform: str
     drafting: bool  # this model drafts for another
     draft_depth: int  # 0 without a draft model
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(layer.rope for layer in self.config.attention if layer.rope))
 
 
 class LayerState(NamedTuple):

@@ -1,0 +1,45 @@
+"""The text from which quantized pages learn the keys' centre and spread, at start."""
+
+from collections.abc import Iterator
+from importlib import resources
+
+import numpy as np
+
+from jkv.errors import InvalidConfig
+from jkv.models.config import ModelConfig
+from jkv.options import EngineOptions
+from jkv.runtime.commands import Calibrate
+from jkv.text.tokenizer import Tokenizer
+from jkv.userfiles import iter_text
+
+_LENGTH = 256
+_MOST_TOKENS = 16 * _LENGTH
+
+
+def read_tokens(options: EngineOptions, tokenizer: Tokenizer, vocab: int) -> list[int]:
+    """Empty if pages are not quantized."""
+    if options.kv_cache_dtype == "auto":
+        return []
+    if file := options.kv_calibration:
+        tokens = tokenizer.encode(next(iter_text(file), ""))[:_MOST_TOKENS]
+        if len(tokens) < _LENGTH:
+            raise InvalidConfig(f"kv_calibration: {file} has {len(tokens)} tokens; it needs {_LENGTH}")
+    elif tokenizer.has_text:
+        text = resources.files(__package__).joinpath("calibration.txt").read_text("utf-8")
+        tokens = tokenizer.encode(text)[: 2 * _LENGTH]
+    else:
+        tokens = [index * 7919 for index in range(2 * _LENGTH)]
+    return [token % vocab for token in tokens]
+
+
+def commands(tokens: list[int], config: ModelConfig) -> Iterator[Calibrate]:
+    if not tokens:
+        return
+    length = min(_LENGTH, config.max_positions)
+    # Learned positions shape the keys, so the stretches of text must visit them all.
+    places = config.max_positions // length if config.learned_positions else 1
+    rounds = max(round(len(tokens) / length), places)
+    for done, stretch in enumerate(np.resize(np.array(tokens, np.int32), (rounds, length))):
+        positions = np.arange(length, dtype=np.int32) + done % places * length
+        stretch[0], positions[0] = tokens[0], 0
+        yield Calibrate(stretch, positions, np.array(1 / (done + 1), np.float32))
