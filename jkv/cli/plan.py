@@ -21,7 +21,7 @@ def run(
     json: bool = False,
     options: EngineOptions,
 ) -> int:
-    """Work out a model's memory and speed limits on a device. The exit status is 1 if it does not fit.
+    """Work out a model's memory and speed limits. The exit status is 1 if it does not fit --device.
 
     Parameters
     ----------
@@ -48,7 +48,7 @@ def run(
         print_json(report)
     else:
         print(*_describe(report), sep="\n")
-    return 0 if report["fits"] else 1
+    return 1 if target and not report["fits"] else 0
 
 
 def _size(count: float) -> str:

@@ -94,28 +94,35 @@ def _cpu_offers(reasons: list[str]) -> Iterator[tuple[str, Any]]:
 def _accelerator_offers(
     device: jax.Device, weight_format: WeightFormat, dtype: Any, reasons: list[str]
 ) -> Iterator[tuple[str, Any]]:
-    platform = device.platform
-    if platform == "tpu" or getattr(device, "compute_capability", None) == "9.0":
-        try:
-            # Importing Pallas takes time, and its experimental API can change under a newer JAX.
-            attention, verification, matmul = (
-                import_module(f"pallas_kernels.{op}.{platform}")
-                for op in ("attention", "verification", "matmul")
-            )
-        except (ImportError, AttributeError) as error:
-            logger.warning("THE PALLAS KERNELS DO NOT LOAD, so jkv falls back to slower ones: %s", error)
-            reasons.append("the Pallas kernels do not load")
-        else:
-            if platform == "gpu" and dtype == jnp.float32:
-                reasons.append("the GPU attention kernel multiplies in bfloat16, not float32")
-            else:
-                yield "attention", getattr(attention, f"{platform.title()}Attention")()
-            yield "verify", verification.verify
-            if weight_format == "int4" and dtype == jnp.bfloat16:
-                yield "linear", XlaLinear(int4=getattr(matmul, f"{platform.title()}Int4")())
-    else:
-        reasons.append("the Pallas kernels need a TPU or a Hopper GPU")
+    try:
+        yield from _pallas_offers(device, weight_format, dtype, reasons)
+    except (ImportError, AttributeError) as error:  # Pallas is experimental, and changes with JAX
+        logger.warning("THE PALLAS KERNELS DO NOT LOAD, so jkv falls back to slower ones: %s", error)
+        reasons.append("the Pallas kernels do not load")
     yield "attention", BlockedAttention()
+
+
+def _pallas_offers(
+    device: jax.Device, weight_format: WeightFormat, dtype: Any, reasons: list[str]
+) -> Iterator[tuple[str, Any]]:
+    """Imports on demand, because Pallas would slow every start on a CPU."""
+    platform = device.platform
+    if platform != "tpu":
+        hopper = getattr(device, "compute_capability", None) == "9.0"
+        lack = import_module("pallas_kernels.gpu").lacks_jax(False) if hopper else None
+        if lack or not hopper:
+            reasons.append(lack or "the Pallas kernels need a TPU or a Hopper GPU")
+            return
+    attention, verification, matmul = (
+        import_module(f"pallas_kernels.{op}.{platform}") for op in ("attention", "verification", "matmul")
+    )
+    if platform == "gpu" and dtype == jnp.float32:
+        reasons.append("the GPU attention kernel multiplies in bfloat16, not float32")
+    else:
+        yield "attention", getattr(attention, f"{platform.title()}Attention")()
+    yield "verify", verification.verify
+    if weight_format == "int4" and dtype == jnp.bfloat16:
+        yield "linear", XlaLinear(int4=getattr(matmul, f"{platform.title()}Int4")())
 
 
 def _passes(device: jax.Device, name: str, test: Callable[[Any], None], kernel: Any) -> bool:
