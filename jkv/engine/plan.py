@@ -141,11 +141,11 @@ def _figures(
         "concurrent_sequences": sequences,
         "cache_outgrows_weights_at": outgrown if held >= outgrown else None,
         "decode_bound": [
-            {"sequences": n, "tokens_per_second": n * machine.bandwidth / _decode_bytes(program, n, context)}
+            {"sequences": n, "tokens_per_second": n * machine.bandwidth / decode_bytes(program, n, context)}
             for n in sorted({min(batch, 1), batch} - {0})
         ],
         "prefill_bound": machine.arithmetic
-        and shards * machine.arithmetic / _prefill_operations(program, context),
+        and shards * machine.arithmetic / prefill_operations(program, context),
     }
 
 
@@ -157,7 +157,7 @@ def _keys_seen(program: Program, position: int) -> int:
     return sum(min(held, window + options.sink_tokens if window else held) for window in windows)
 
 
-def _decode_bytes(program: Program, sequences: int, context: int) -> float:
+def decode_bytes(program: Program, sequences: int, context: int) -> float:
     """What one device must read for one token of each sequence, without speculation."""
     config, weights = program.setup.config, program.needs.weights
     if not config.tied_head:  # only a few rows of the embedding are read
@@ -168,7 +168,7 @@ def _decode_bytes(program: Program, sequences: int, context: int) -> float:
     )
 
 
-def _prefill_operations(program: Program, context: int) -> float:
+def prefill_operations(program: Program, context: int) -> float:
     """For the middle token of a prompt as long as the context."""
     config = program.setup.config
     products = sum(math.prod(spec.shape) for spec in param_specs(config) if spec.kind == "matrix")

@@ -96,7 +96,7 @@ sys.argv[1:] = ["--heads", "5"]
 try:
     runpy.run_module("jkv.bench.kernels", run_name="__main__")
 finally:
-    import jkv.ops.cpu, pallas_kernels.attention.tpu, pallas_kernels.verification.tpu, pallas_kernels.matmul.tpu
+    import jkv.ops.cpu, pallas_kernels.attention.tpu, pallas_kernels.attention.gpu
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 2 and "5 heads must share 3 KV heads" in done.stderr, done.stderr

@@ -1,0 +1,109 @@
+"""Builds the engine's programs for a device that is not here, and reads their optimized HLO."""
+
+import dataclasses
+import math
+import re
+from typing import NamedTuple
+
+import jax
+
+from jkv.models.checkpoint import Checkpoint
+from jkv.ops.targets import parse_target
+from jkv.options import EngineOptions
+from jkv.runtime import sizing
+from jkv.runtime.commands import Sample
+from jkv.runtime.program import Program
+from jkv.runtime.state import count_bytes
+
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\((.*)$", re.M)
+_VIEWS = {"parameter", "bitcast", "tuple", "get-tuple-element", "while", "conditional", "call", "opt-barrier"}
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    results: list[tuple[str, tuple[int, ...]]]
+    in_place: bool
+    text: str
+
+
+def instructions(compiled):
+    """Those whose results take memory: not views, and not the insides of a fusion."""
+    text = compiled.as_text()
+    bodies = dict(_COMPUTATION.findall(text))
+    fused = set(re.findall(r" fusion\(.*?calls=%([\w.-]+)", text))
+    found = []
+    for name in bodies.keys() - fused:
+        for types, opcode, rest in _INSTRUCTION.findall(bodies[name]):
+            if opcode in _VIEWS:
+                continue
+            arrays = re.findall(r"(\w+)\[([1-9][\d,]*)\]", types)
+            results = [(dtype, tuple(map(int, dims.split(",")))) for dtype, dims in arrays]
+            inside = f" {opcode}(" + "".join(
+                bodies[called] for called in re.findall(r"calls=%([\w.-]+)", rest)
+            )
+            in_place = bool(re.search(r" (scatter|dynamic-update-slice)\(", inside))
+            found.append(Instruction(opcode, results, in_place, f"{opcode}: {types}"))
+    assert found
+    return found
+
+
+class Engine:
+    """A model's programs with the pool that the engine would give it. `layers` keeps only the first few."""
+
+    def __init__(self, model, device, *, layers=None, changes=None, **options):
+        target, whole = parse_target(device), Checkpoint.open(model, weights=False).config
+        whole = dataclasses.replace(whole, **changes or {})
+        asked = EngineOptions(tensor_parallel_size=target.count, **options)
+        options, self.memory = sizing.resolve(asked, whole, target.chip.platform), target.chip.memory
+        needs = Program(whole, options, target.stand_ins(), check=False).needs
+        most = sizing.pool_pages(needs, whole, options, self.memory, options.page_size)
+        # A prime number of pages marks every array that has the pool's size, whatever its shape.
+        self.pages = next(n for n in range(most, 0, -1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+        layers = layers or whole.num_layers
+        self.config = dataclasses.replace(whole, num_layers=layers, attention=whole.attention[:layers])
+        self.program = Program(self.config, options, target.devices(), check=False)
+        self.layout = self.program.layout
+
+    def compile(self, command, *, staged_scales=False):
+        """Compiles a command, and checks what holds for all of them."""
+        state = self.program.state(self.pages)
+        compiled = self.program.lower(command, state).compile()
+        memory, needs = compiled.memory_analysis(), self.program.needs
+        assert memory.temp_size_in_bytes <= needs.scratch
+        assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < self.memory
+        if isinstance(command, Sample):  # it is not given the pool
+            return compiled
+
+        header = compiled.as_text().partition("\n")[0]
+        aliased = {int(index) for index in re.findall(r"\{(\d+)\}: \(\d+, \{\}, \w+-alias\)", header)}
+        assert aliased >= set(range(len(jax.tree.leaves(state.layers)))), "the pool is not aliased"
+        assert memory.alias_size_in_bytes >= self.pages * needs.page
+        assert memory.alias_size_in_bytes <= 1.01 * (self.pages * needs.page + needs.buffers) + 2**20, (
+            "the device pads the pool beyond what sizing counts"
+        )
+        copies = [each for each in pool_sized(compiled, self.pages) if not each.in_place]
+        # The exception to the rule: to write many tokens, XLA may take a layer's scales through a TPU's VMEM.
+        copies = [each.text for each in copies if not (staged_scales and _moves_scales(each, self.pages))]
+        assert not copies, "\n".join(copies)
+        return compiled
+
+    def step(self, bucket):
+        tokens = {"decode": self.layout.rows, "prefill": self.layout.tokens}[bucket]
+        staged = bucket == "prefill" and self.program.setup.heads.format.scaled
+        compiled = self.compile(self.layout.step(tokens), staged_scales=staged)
+        assert compiled.memory_analysis().temp_size_in_bytes < self.pages * count_bytes(self.program.page)
+        return compiled
+
+
+def _moves_scales(instruction, pages):
+    through_vmem = "S(1)" in instruction.text or instruction.opcode == "copy-done"
+    return through_vmem and all(dtype == "u32" for dtype, dims in instruction.results if pages in dims)
+
+
+def pool_sized(compiled, pages):
+    return [
+        each
+        for each in instructions(compiled)
+        if any(math.prod(dims) % pages == 0 for _, dims in each.results)
+    ]
