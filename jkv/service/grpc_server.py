@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import aclosing
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -138,14 +139,18 @@ class InferenceService(InferenceServiceServicer):
                     each.token_ids.ids if each.HasField("token_ids") else each.text
                     for each in request.continuations
                 ],
-                logprobs=1,
+                logprobs=request.logprobs or 1,  # `greedy` needs one
                 cache_salt=request.cache_salt,
                 priority=request.priority,
             )
         response = pb.ScoreResponse()
-        for [output] in (result.outputs for result in results):
+        for result in results:
+            [output] = result.outputs
             logprobs, tops = output.logprobs or [], output.top_logprobs or []
+            if not request.logprobs:
+                result = replace(result, outputs=[replace(output, top_logprobs=None)])
             response.scores.add(
+                result=wire.result_to_proto(result) if request.HasField("logprobs") else None,
                 token_ids=output.token_ids,
                 logprobs=logprobs,
                 logprob=sum(logprobs),
@@ -163,7 +168,8 @@ class InferenceService(InferenceServiceServicer):
             raise InvalidRequest("tokenize takes text or chat messages, not token ids")
         async with self.gateway.admit(owner) as llm:
             prompt: Any = wire.prompt_from_proto(request.prompt)
-            return pb.TokenizeResponse(token_ids=await llm.tokenize(prompt))
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            return pb.TokenizeResponse(token_ids=await llm.tokenize(prompt, add_special_tokens=special))
 
     @_rpc
     async def Detokenize(
@@ -172,7 +178,12 @@ class InferenceService(InferenceServiceServicer):
         if request.ByteSize() > limits.MAX_TOKENIZE_BYTES:
             raise InvalidRequest(f"detokenize takes at most {limits.MAX_TOKENIZE_BYTES} bytes at a time")
         async with self.gateway.admit(owner) as llm:
-            return pb.DetokenizeResponse(text=await llm.detokenize(request.token_ids))
+            response = pb.DetokenizeResponse(text=await llm.detokenize(request.token_ids))
+            if request.spell:
+                response.token_bytes.extend(
+                    await asyncio.to_thread(list, map(llm.token_bytes, request.token_ids))
+                )
+            return response
 
     @_rpc
     async def Abort(self, request: pb.AbortRequest, context: Context, owner: str) -> pb.AbortResponse:

@@ -267,6 +267,14 @@ def test_score(server):
     assert [list(score.token_ids) for score in scores] == [list(b"yes"), [3]]
     assert list(scores[0].logprobs) == [logprob(token) for token in b"yes"]
     assert scores[0].logprob == sum(scores[0].logprobs)
+    assert not scores[0].HasField("result")
+    for count in (0, 2):
+        asked = pb.ScoreRequest(prompt={"text": "a"}, continuations=continuations, logprobs=count)
+        [output] = wire.result_from_proto(server.stub.Score(asked).scores[0].result).outputs
+        assert (output.text, [len(top) for top in output.top_logprobs or ()]) == (
+            "yes",
+            [2] * 3 if count else [],
+        )
     for bad in ([], [{}], [{"text": "a"}] * 129):
         failure(
             Code.INVALID_ARGUMENT, server.stub.Score, pb.ScoreRequest(prompt={"text": "a"}, continuations=bad)
@@ -283,6 +291,8 @@ def test_tokenize_and_detokenize(server):
     assert tokenize(text="é") == list("é".encode())
     chat = tokenize(chat={"messages": [{"role": "user", "content": "Hi"}]})
     assert detokenize(chat) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    spelled = server.stub.Detokenize(pb.DetokenizeRequest(token_ids=[0xC3, 258], spell=True))
+    assert spelled.token_bytes == [b"\xc3", b"<|im_end|>"]
     assert "at most" in failure(Code.INVALID_ARGUMENT, tokenize, text="a" * 2**20)
     assert "at most" in failure(Code.INVALID_ARGUMENT, detokenize, bytes(2**20))
     failure(Code.INVALID_ARGUMENT, tokenize, token_ids={"ids": [1]})

@@ -72,6 +72,11 @@ def test_forks_beams_and_constraints(server):
     assert generate(server, logit_bias={65: 100}, min_tokens=1).outputs[0].text == "A" * 6
 
 
+def test_tokenize_adds_bos_unless_told_not_to(server):
+    for fields, expected in (({}, [tiny.BOS, 97]), ({"add_special_tokens": False}, [97])):
+        assert server.stub.Tokenize(pb.TokenizeRequest(prompt={"text": "a"}, **fields)).token_ids == expected
+
+
 def test_response_format(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         answer = client.chat.completions.create(
