@@ -77,8 +77,8 @@ def swizzled(shape: tuple[int, ...], dtype: Any, columns: int) -> Any:
     """Shared memory free of bank conflicts, to be cut at multiples of 8 rows and of `columns`."""
     size = jnp.dtype(dtype).itemsize
     swizzle = math.gcd(columns * size, 128)
-    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiles = plgpu.TilingTransform((8, swizzle // size))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def strip_layout(columns: int) -> Any:

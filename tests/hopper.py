@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from jkv.ops.targets import parse_target
-from pallas_kernels.gpu import lacks_interpreter
+from pallas_kernels.gpu import lacks_interpreter, lacks_jax
 
 INTERPRET = getattr(jax.devices()[0], "compute_capability", None) != "9.0"
 
 interprets = pytest.mark.skipif(bool(lacks_interpreter()), reason=str(lacks_interpreter()))
-runs = pytest.mark.skipif(INTERPRET and bool(lacks_interpreter()), reason=str(lacks_interpreter()))
+runs = pytest.mark.skipif(bool(lacks_jax(INTERPRET)), reason=str(lacks_jax(INTERPRET)))
 
 
 class Event(NamedTuple):

@@ -100,7 +100,7 @@ def _attend(
     by_head = gpu.pad_to(by_head.reshape(-1, rows, dim), gpu.round_up(rows, gpu.MMA_ROWS), heads.dim)
 
     def body(*refs: Any, **smem: Any) -> None:
-        Worker(heads, scoring, blocks, *refs, Scratch(**smem)).run()
+        Worker(heads, scoring, blocks, Scratch(**smem), *refs).run()
 
     out, lse = gpu.launch(
         body,

@@ -62,13 +62,13 @@ class Worker:
     heads: Heads
     scoring: Scoring
     blocks: Blocks
+    smem: Scratch
     plan: Schedule
     table: Any
     pages: Any
     queries: Any
     out: Any
     lse: Any
-    smem: Scratch
 
     def run(self) -> None:
         worker, role = lax.axis_index("worker"), lax.axis_index("role")

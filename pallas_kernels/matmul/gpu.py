@@ -100,13 +100,14 @@ def _apply(x: Array, packed: Int4Panels, out_dtype: Any, interpret: bool) -> Arr
     splits = pl.cdiv(steps, share)
     dtype = out_dtype if splits == 1 else jnp.dtype(jnp.float32)
 
-    def body(x: Any, words: Any, scales: Any, out: Any, buffers: Any, staged: Any, landed: Any) -> None:
+    def body(
+        x: Any, words: Any, scales: Any, mask: Any, out: Any, buffers: Any, staged: Any, landed: Any
+    ) -> None:
         split = lax.axis_index("split")
         token_range = pl.ds(lax.axis_index("tokens") * block_tokens, block_tokens)
         output_range = pl.ds(lax.axis_index("outputs") * block_outputs, block_outputs)
         count = jnp.minimum(steps - split * share, share)
-        # Always 15. The compiler would load a known constant anew for every weight.
-        nibble = jnp.minimum(15 * count, 15)
+        nibble = mask[0]  # an operand, as the compiler would load a constant anew for every weight
 
         def fetch(step: Array) -> None:
             # Beyond an array's end, a copy reads zeros.
@@ -154,5 +155,10 @@ def _apply(x: Array, packed: Int4Panels, out_dtype: Any, interpret: bool) -> Arr
         scratch_types=[buffers, staged, plgpu.Barrier(num_arrivals=len(buffers), num_barriers=stages)],
         grid={"split": splits, **grid},
         interpret=interpret,
-    )(gpu.pad_to(x.astype(jnp.bfloat16), tokens, panels * _PANEL), packed.words, packed.scales)
+    )(
+        gpu.pad_to(x.astype(jnp.bfloat16), tokens, panels * _PANEL),
+        packed.words,
+        packed.scales,
+        np.full(1, 15, np.int32),
+    )
     return out.sum(0)[: len(x), : packed.shape[0]].astype(out_dtype)

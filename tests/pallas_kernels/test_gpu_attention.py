@@ -56,11 +56,14 @@ def test_equals_the_dense_oracle(kernel, heads, scoring, dtype, seeds):
 
 
 @hopper.interprets
-@pytest.mark.parametrize(("page_format", "window"), [("bfloat16", 120), ("int8", None)])
-def test_copies_only_live_pages_and_ahead_of_their_use(monkeypatch, page_format, window):
+@pytest.mark.parametrize(
+    ("page_format", "window", "lengths", "workers"),
+    [("bfloat16", 120, [(1, 200), (1, 3), (14, 70)], 2), ("int8", None, [(1, 550)], 9)],
+    ids=["a tile a sequence", "more pieces than one round of the merge"],
+)
+def test_copies_only_live_pages_and_ahead_of_their_use(monkeypatch, page_format, window, lengths, workers):
     heads, events = make_heads(1, 4, 128, 16, page_format), hopper.watch(monkeypatch)
-    kernel = GpuAttention(interpret=True, block_keys=32, workers=2)
-    lengths = [(1, 200), (1, 3), (20, 70)]  # one tile each
+    kernel = GpuAttention(interpret=True, block_rows=64, block_keys=32, workers=workers)
     case = random_case(0, heads, Scoring(0.09, window=window), lengths=lengths, seqs=32)
     check_attention(kernel, case)
 
