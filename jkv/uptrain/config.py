@@ -60,7 +60,7 @@ class TrainConfig(Settings):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Precision of the products; trained weights stay float32. auto: float32 on a CPU, else bfloat16."""
     remat: bool = True
-    """Recompute each layer in the backward pass, to save memory."""
+    """Loop over the layers and recompute each in the backward pass, to save memory and compile time."""
     tensor_parallel_size: int = Field(1, ge=1)
     """Devices on the mesh's model axis. The rest shard the batch and the weights."""
     checkpoint_every: int = Field(500, ge=1)

@@ -19,6 +19,7 @@ from jkv.models.dense import DenseOps
 from jkv.runtime.mesh import DATA, partition_spec
 from jkv.uptrain.config import TrainConfig
 from jkv.uptrain.evaluation import next_token_losses
+from jkv.uptrain.scanning import scanned_hidden
 
 Params = dict[str, Any]
 
@@ -117,7 +118,9 @@ class Program:
 
         def logits(config: ModelConfig, params: Params) -> Array:
             decoder = Decoder(config, params)
-            return decoder.logits(decoder(tokens[:, :-1], ops, remat=self.remat)[0], ops)
+            if self.remat:
+                return decoder.logits(scanned_hidden(config, params, tokens[:, :-1], ops), ops)
+            return decoder.logits(decoder(tokens[:, :-1], ops)[0], ops)
 
         if self.teacher is None:
             return next_token_losses(logits(self.model, params), tokens[:, 1:]).mean()
@@ -173,7 +176,8 @@ class _ShardedOps(DenseOps):
     mesh: Any = field(default=None, metadata={"static": True})
 
     def embed(self, table: Array, ids: Array) -> Array:
-        return self.reduce(super().embed(table, ids))
+        hidden_already = jnp.issubdtype(ids.dtype, jnp.floating)  # from `scanned_hidden`
+        return self.reduce(ids if hidden_already else super().embed(table, ids))
 
     def linear(self, x: Array, weights: Sequence[Array]) -> list[Array]:
         return [self._split(y, PartitionSpec.UNCONSTRAINED) for y in super().linear(x, weights)]

@@ -257,3 +257,18 @@ def test_remat_recomputes_products(config):
         return str(traced.jaxpr).count("dot_general")
 
     assert products(True) > products(False)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gemma3_text", {"sliding_window_pattern": 3, "sliding_window": 4}),
+        ("opt", {"word_embed_proj_dim": 32}),
+    ],
+)
+def test_looping_over_layers_keeps_the_loss(config, tmp_path, family, keys):
+    folder = tiny.write_model(tmp_path / family, family, num_hidden_layers=3, **keys)
+    program = Program.of(config, Checkpoint.open(folder).config, None, make_mesh(jax.devices()[:1]))
+    row = first_batch(config)[0]
+    expected = -tiny.dense_logprobs(folder, row[:-1])[np.arange(16), row[1:]].mean()
+    assert jax.jit(program._loss)(weights(folder), {}, row[None]) == pytest.approx(expected, rel=1e-5)
