@@ -26,3 +26,15 @@ def pytest_configure(config):
     """Tiny models spend their time in the compiler, and this halves it. Marked tests compile as users do."""
     if "not compile" in config.option.markexpr and os.environ["JAX_PLATFORMS"] == "cpu":
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped, which --no-skips forbids: {report.longrepr}"
+    return report
