@@ -47,10 +47,13 @@ async def _decode(llm: jkv.AsyncLLM, row: Row) -> float | None:
     prompts = row.prompts((await llm.info())["vocab_size"])
     if row.options.get("prefix_caching"):
         await llm.generate(prompts, _greedy(1))
-    others = [asyncio.create_task(llm.generate(prompt, _greedy(row.steps + 200))) for prompt in prompts[1:]]
-    while (stats := await llm.stats())["running"] + stats["waiting"] < len(others):
-        for task in filter(asyncio.Task.done, others):
-            task.result()
+    mates = prompts[1:]
+    others = asyncio.create_task(
+        llm.generate(mates, _greedy(row.steps + 200)) if mates else asyncio.sleep(3600)
+    )
+    while (stats := await llm.stats())["running"] + stats["waiting"] < len(mates):
+        if others.done():
+            raise SystemExit(f"{row.title}: the batch ended early: {others.exception()}")
         await asyncio.sleep(0.002)
 
     # The first two steps are left out: one of them may compile, and they hold what is left of the prefill.
@@ -59,10 +62,9 @@ async def _decode(llm: jkv.AsyncLLM, row: Row) -> float | None:
         tokens += len(chunk.token_ids)
         if tokens >= 2 and (not marks or (tokens >= row.steps + 2 and len(marks) == 1)):
             marks.append((tokens, time.perf_counter(), asyncio.create_task(llm.stats())))
-    all_ran = not any(task.done() for task in others)
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+    all_ran = not others.done()
+    others.cancel()
+    await asyncio.gather(others, return_exceptions=True)
     while (await llm.stats())["running"]:
         await asyncio.sleep(0.01)
 
@@ -71,6 +73,6 @@ async def _decode(llm: jkv.AsyncLLM, row: Row) -> float | None:
     (first, start, before), (last, end, after) = marks
     before, after = await before, await after
     steady = (
-        before["compiles"] == after["compiles"] and before["running"] >= len(others) and not before["waiting"]
+        before["compiles"] == after["compiles"] and before["running"] >= len(mates) and not before["waiting"]
     )
     return row.sequences * (last - first) / (end - start) if steady else None
