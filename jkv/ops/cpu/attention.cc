@@ -20,7 +20,8 @@ struct Scoring {
 
   // Bit i is set if the query sees key `first + i`, for i below `count`.
   Word visible(long query, long first, int count) const {
-    if (count == kPanel && first >= start && first > query - window && first + kPanel <= end(query)) return kWholeStrip;
+    if (count == kPanel && first >= start && first > query - window && first + kPanel <= end(query))
+      return kWholeStrip;
     auto below = [&](long key) { return (Word{1} << clamp(key - first, count)) - 1; };
     Word seen = ~below(query - window + 1);
     if (stride)
@@ -46,6 +47,12 @@ struct Block {
   Word seen[kBlockStrips][kTaskRows];
 };
 
+void scale(const float* from, float factor, int size, float* to) {
+  int c = 0;
+  for (; c + kLanes <= size; c += kLanes) store(to + c, load(from + c) * factor);
+  for (; c < size; c++) to[c] = from[c] * factor;
+}
+
 struct Attention {
   Pool pool;
   Scoring scoring;
@@ -59,8 +66,11 @@ struct Attention {
 
   // Collects the next strips that some query sees, and advances `key`. Other pages may be stale.
   void next_block(const Task& task, long& key, Block& block) const {
+    // Blocks are of one size, because each prefetches only as many strips as it has itself.
+    const int left = greater(ceil_div(task.end - key, kPanel), 1L),
+              most = ceil_div(left, ceil_div(left, kBlockStrips));
     block.masked = false;
-    for (block.strips = 0; key < task.end && block.strips < kBlockStrips;) {
+    for (block.strips = 0; key < task.end && block.strips < most;) {
       const int column = int(key) / pool.page_size, offset = int(key) % pool.page_size;
       const int count = lesser(kPanel, pool.page_size - offset), s = block.strips;
       block.any[s] = 0;
@@ -80,9 +90,9 @@ struct Attention {
     const int depth = kPanel / per_word(pool.format);
     for (int row = 0; row < depth; row++) {
       Word keep = -(seen >> row & 1);
-      if (pool.format == kBfloat16) keep = (seen >> 2 * row & 1) * 0xffff | (seen >> 2 * row & 2) * 0x7fff8000;
-      for (long at = row * kPanel; at < pool.half; at += depth * kPanel)
-        UNROLL for (int c = 0; c < kPanel; c += kLanes) store(copy + at + c, load<Words>(values + at + c) & keep);
+      if (pool.format == kBfloat16)
+        keep = (seen >> 2 * row & 1) * 0xffff | (seen >> 2 * row & 2) * 0x7fff8000;
+      for (long at = row * kPanel; at < pool.half; at += depth * kPanel) UNROLL for (int c = 0; c < kPanel; c += kLanes) store(copy + at + c, load<Words>(values + at + c) & keep);
     }
     return copy;
   }
@@ -138,7 +148,7 @@ struct Attention {
     memset(q, 0, rows * per_row * sizeof(float));
     for (int row = 0; row < rows; row++) {
       const float* from = queries + index(task, row) * dim;
-      for (int c = 0; c < dim; c++) q[row * width + c] = from[c] * scoring.scale;
+      scale(from, scoring.scale, dim, q + row * width);
       peaks[row] = -kInfinity;
     }
 
@@ -156,8 +166,6 @@ struct Attention {
         if (scaled(pool.format)) {
           __builtin_prefetch(block.words[s] + 2 * pool.half);
           __builtin_prefetch(block.words[s] + 2 * pool.half + kPanel);
-        } else if (block.any[s] != kWholeStrip) {
-          values[s].words = seen_values(values[s].words, block.any[s], copies + s * pool.half);
         }
       }
       for_row_tiles(rows, [&](int row, int count) {
@@ -171,6 +179,8 @@ struct Attention {
         }
         for (int r = row; r < row + count; r++)
           softmax(block, r / group, scores + (r - row) * kBlockKeys, peaks[r], totals + r * kPanel, sums + r * width);
+        for (int s = 0; s < block.strips && row == 0 && block.masked && !scaled(pool.format); s++)
+          if (block.any[s] != kWholeStrip) values[s].words = seen_values(values[s].words, block.any[s], copies + s * pool.half);
         tile = {scores, kBlockKeys, values, block.strips, kPanel / fields, {}, line, nullptr, width, true};
         for (int panel = 0; panel < value_panels; panel += span) {
           for (int p = 0; p < span; p++) tile.offsets[p] = lesser(panel + p, value_panels - 1) * tile.depth * kPanel;
@@ -183,7 +193,7 @@ struct Attention {
     for (int row = 0; row < rows; row++) {
       float* to = task.partial ? task.partial + row * (dim + 1) : out + index(task, row) * dim;
       const float total = sum(load(totals + row * kPanel)), inverse = total == 0 ? 0 : 1 / total;
-      for (int c = 0; c < dim; c++) to[c] = sums[row * width + c] * inverse;
+      scale(sums + row * width, inverse, dim, to);
       (task.partial ? to[dim] : lse[index(task, row)]) = peaks[row] * kLn2 + __builtin_logf(total);
     }
   }

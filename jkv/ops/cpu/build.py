@@ -1,5 +1,6 @@
 """Compiles the C++ sources into a shared library, once for each source, compiler, processor and jaxlib."""
 
+import atexit
 import fcntl
 import hashlib
 import logging
@@ -34,7 +35,14 @@ def build() -> Path:
     library = cache / f"{_key(command)}.so"
     if library.exists():
         return library
-    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (cache / "lock").touch()
+    except OSError as error:
+        logger.warning("The CPU kernels cannot be cached, so every start compiles them: %s", error)
+        cache = Path(tempfile.mkdtemp(prefix="jkv-kernels-"))
+        atexit.register(shutil.rmtree, cache, ignore_errors=True)
+        library = cache / library.name
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():

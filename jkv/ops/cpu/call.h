@@ -6,7 +6,10 @@
 
 struct Buffer {
   const XLA_FFI_Buffer* buffer;
-  template <class T> T* as() const { return static_cast<T*>(buffer->data); }
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(buffer->data);
+  }
   long dim(int axis) const { return buffer->dims[axis]; }
 };
 
@@ -24,15 +27,16 @@ struct Call {
 // XLA calls each handler once with an extension attached, to learn its API version.
 inline bool answer_version(XLA_FFI_CallFrame* frame) {
   if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata) return false;
-  XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
+  XLA_FFI_Metadata* metadata =
+      reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
   metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
   metadata->traits = 0;
   return true;
 }
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define HANDLER(name)                                         \
+#define HANDLER(name)                                          \
   EXPORT XLA_FFI_Error* jkv_##name(XLA_FFI_CallFrame* frame) { \
-    if (!answer_version(frame)) name(Call{frame});            \
-    return nullptr;                                           \
+    if (!answer_version(frame)) name(Call{frame});             \
+    return nullptr;                                            \
   }

@@ -1,5 +1,6 @@
 """Loads the compiled kernels and calls them."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -24,8 +25,14 @@ _MAX_THREADS = 256
 def available() -> str | None:
     """Loads the kernels, building them if need be. Returns None, or the reason why they cannot run."""
     try:
-        library = ctypes.CDLL(str(build()))
+        path = build()
     except (BuildError, OSError) as error:
+        return str(error)
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            path.unlink()  # so that the next start builds a sound one
         return str(error)
     library.jkv_set_threads(thread_count())
     for name in _HANDLERS:

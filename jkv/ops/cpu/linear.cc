@@ -6,6 +6,7 @@
 namespace {
 
 constexpr long kBlockBytes = 256 << 10;  // of activations, to stay in the level 2 cache
+constexpr long kWordsAhead = 192;
 
 struct Matrix {
   Format format;
@@ -13,8 +14,11 @@ struct Matrix {
   long panels, panel_words, depth;
 
   Matrix(Buffer buffer, Format stored, long inputs)
-      : format(stored), words(buffer.as<Word>()), panels(buffer.dim(0)),
-        panel_words(buffer.dim(1) * kPanel), depth(ceil_div(inputs, per_word(format))) {}
+      : format(stored),
+        words(buffer.as<Word>()),
+        panels(buffer.dim(0)),
+        panel_words(buffer.dim(1) * kPanel),
+        depth(ceil_div(inputs, per_word(format))) {}
 
   const Word* panel(long index) const { return words + index * panel_words; }
   const Word* scales(long index) const { return panel(index) + depth * kPanel; }
@@ -28,20 +32,23 @@ struct Input {
 };
 
 // Rounds a row to pairs and returns its scale. That adds a few percent of the weights' own rounding error.
-template <Format F> float to_pairs(const float* x, long inputs, Word* pairs) {
+template <Format F>
+float to_pairs(const float* x, long inputs, Word* pairs) {
   constexpr int Pairs = per_word(F) / 2;
   Floats peak = {}, total = {};
   for (long i = 0; i < inputs; i += kLanes) {
     Floats v = {};
-    if (i + kLanes <= inputs) v = load(x + i);
-    else memcpy(&v, x + i, (inputs - i) * sizeof(float));
+    if (i + kLanes <= inputs)
+      v = load(x + i);
+    else
+      memcpy(&v, x + i, (inputs - i) * sizeof(float));
     peak = greater(peak, magnitude(v)), total += magnitude(v);
   }
   // The second bound keeps sums of products with int8 codes inside 32 bits, and passes NaN on.
-  const float scale = greater(largest(peak) / 32767, sum(total) * 0x1p-23f), inverse = 1 / greater(scale, 1e-37f);
+  const float scale = greater(largest(peak) / 32767, sum(total) * 0x1p-23f),
+              inverse = 1 / greater(scale, 1e-37f);
   auto code = [&](float value) { return load<Word>(&(value = value * inverse + kRounder)) & 0xffff; };
-  for (long i = 0; i < inputs / 2; i += Pairs)
-    UNROLL for (int j = 0; j < Pairs; j++) pairs[i + j] = code(x[2 * i + j]) | code(x[2 * i + j + Pairs]) << 16;
+  for (long i = 0; i < inputs / 2; i += Pairs) UNROLL for (int j = 0; j < Pairs; j++) pairs[i + j] = code(x[2 * i + j]) | code(x[2 * i + j + Pairs]) << 16;
   return scale;
 }
 
@@ -49,15 +56,21 @@ template <Format F> float to_pairs(const float* x, long inputs, Word* pairs) {
 void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix, long first, int span, Buffer out) {
   const int count = lesser<long>(span, matrix.panels - first), rows = end - begin;
   alignas(64) float sums[kTileRows][kTilePanels * kPanel];
-  Segment segment = {matrix.panel(first), matrix.panel(first + span)};
+  // One row tile waits on memory and prefetches just ahead of itself. Several share the prefetch of the
+  // next panels at an even pace, so that memory and arithmetic overlap.
+  const Word* next = matrix.panel(first + span < matrix.panels ? first + span : first);
+  Segment segment = {matrix.panel(first), rows <= kTileRows ? matrix.panel(first) + kWordsAhead : next};
+  note_stream(segment.words);
+  for (int p = 0; p < count; p++)
+    for (const Word* at = matrix.scales(first + p); at < matrix.panel(first + p + 1); at += kPanel) __builtin_prefetch(at);
   Tile tile = {nullptr, x.stride, &segment, 1, matrix.depth, {}, 0, sums[0], kTilePanels * kPanel, false};
   for (int p = 0; p < kTilePanels; p++) tile.offsets[p] = lesser(p, count - 1) * matrix.panel_words;
-  // The next panels arrive at an even pace over all the row tiles, so memory and arithmetic overlap.
   tile.ahead_step = ceil_div(kPanel * sizeof(Word), ceil_div(rows, kTileRows));
 
   const long outputs = out.dim(1), columns = lesser<long>(count * kPanel, outputs - first * kPanel);
   for_row_tiles(rows, [&](int row, int tile_rows) {
     tile.x = x.words + (begin + row) * x.stride;
+    for (int r = 0; r < tile_rows; r++) __builtin_prefetch(out.as<float>() + (begin + row + r) * outputs + first * kPanel, 1);
     (x.scales ? multiply_pairs : multiply)(matrix.format, tile_rows, tile);
     segment.ahead += tile.ahead_step * tile.depth / sizeof(Word);
     for (int r = 0; r < tile_rows; r++) {

@@ -11,7 +11,8 @@ namespace {
 // Out: zeros. On Linux the system supplies them on first use, so unused pages take no memory.
 void zeros(Call call) {
   const Buffer pool = call.out(0);
-  char *begin = pool.as<char>(), *end = begin + pool.dim(0) * pool.dim(1) * pool.dim(2) * pool.dim(3) * sizeof(Word);
+  char *begin = pool.as<char>(),
+       *end = begin + pool.dim(0) * pool.dim(1) * pool.dim(2) * pool.dim(3) * sizeof(Word);
 #ifdef __linux__
   const uintptr_t page = sysconf(_SC_PAGESIZE);
   char *first = begin + -uintptr_t(begin) % page, *last = end - uintptr_t(end) % page;
@@ -25,7 +26,8 @@ void zeros(Call call) {
 }
 
 // Replaces one head's floats with their codes and returns the scale, as pallas_kernels/formats.py does.
-template <Format F> float quantize(Word* x, int size) {
+template <Format F>
+float quantize(Word* x, int size) {
   float scale = 1;
   if (scaled(F)) {
     Floats high = {}, low = {}, poison = {};
@@ -34,15 +36,18 @@ template <Format F> float quantize(Word* x, int size) {
       high = greater(high, v), low = lesser(low, v), poison += v * 0.f;
     }
     float above = largest(high), below = largest(-low);
-    if (F == kInt4) scale = (below > above ? -below : above) / -8;
-    else scale = greater(above, below) / (F == kInt8 ? 127 : 448);
+    if (F == kInt4)
+      scale = (below > above ? -below : above) / -8;
+    else
+      scale = greater(above, below) / (F == kInt8 ? 127 : 448);
     scale += sum(poison);  // codes cannot hold NaN, so the scale carries it
   }
   for (int i = 0; i < size; i += kLanes) store(x + i, encode(F, load(x + i) / (scale == 0 ? 1 : scale)));
   return scale;
 }
 
-template <Format F> void write_token(const Pool& pool, Word* strip, int token, const float* key, const float* value) {
+template <Format F>
+void write_token(const Pool& pool, Word* strip, int token, const float* key, const float* value) {
   constexpr int Fields = per_word(F);
   thread_local Scratch scratch;
   const int size = pool.padded_dim;
@@ -57,7 +62,7 @@ template <Format F> void write_token(const Pool& pool, Word* strip, int token, c
   fill(key, 0);
   for (int row = 0; row < size / Fields; row++) {
     Word word = 0;
-    UNROLL for (int i = 0; i < Fields; i++) word |= codes[row * Fields + i] << (i * bits(F));
+  UNROLL for (int i = 0; i < Fields; i++) word |= codes[row * Fields + i] << (i * bits(F));
     strip[row * kPanel + token] = word;
   }
 

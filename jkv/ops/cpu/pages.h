@@ -15,9 +15,16 @@ struct Pool {
 
   // The first two settings of a call are the format and the page size.
   Pool(Buffer buffer, Call call, int head_dim)
-      : words(buffer.as<Word>()), pages(buffer.dim(0)), kv_heads(buffer.dim(1)), strips(buffer.dim(2)),
-        strip_words(buffer.dim(3)), format(Format(int(call.setting(0)))), page_size(call.setting(1)),
-        dim(head_dim), padded_dim(ceil_div(dim, kPanel) * kPanel), half(padded_dim * kPanel / per_word(format)) {}
+      : words(buffer.as<Word>()),
+        pages(buffer.dim(0)),
+        kv_heads(buffer.dim(1)),
+        strips(buffer.dim(2)),
+        strip_words(buffer.dim(3)),
+        format(Format(int(call.setting(0)))),
+        page_size(call.setting(1)),
+        dim(head_dim),
+        padded_dim(ceil_div(dim, kPanel) * kPanel),
+        half(padded_dim * kPanel / per_word(format)) {}
 
   Word* strip(long page, int head, int index) const {
     return words + ((page * kv_heads + head) * strips + index) * strip_words;

@@ -26,17 +26,27 @@ typedef Word Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
-template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
+template <class T>
+INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
 INLINE long clamp(long x, long most) { return lesser(greater(x, 0L), most); }
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
-template <class V = Floats> INLINE V load(const void* from) {
+template <class V = Floats>
+INLINE V load(const void* from) {
   V v;
   memcpy(&v, from, sizeof v);
   return v;
 }
-template <class V> INLINE void store(void* to, V v) { memcpy(to, &v, sizeof v); }
+template <class V>
+INLINE void store(void* to, V v) {
+  memcpy(to, &v, sizeof v);
+}
 INLINE Floats splat(float x) { return x - Floats{}; }
 
 // sum += a * b. With only 16 registers, a compiler that is free to reorder a tile's updates spills the sums.
@@ -53,7 +63,9 @@ INLINE void accumulate(Floats& sum, Floats a, float b) {
 constexpr bool kHasPairProducts = true;
 INLINE void accumulate(Ints& sum, Shorts a, Word pair) {
   Ints product;
-  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(Words{} + pair));
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(product)
+               : "v"(a), "v"(Words{} + pair));
 }
 #else
 constexpr bool kHasPairProducts = false;
@@ -63,7 +75,8 @@ void accumulate(Ints& sum, Shorts a, Word pair);
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Floats with_sign(Floats x, Words sign) { return (Floats)((Words)x | (sign & 0x80000000)); }
 
-template <class Combine> INLINE float reduce(Floats v, Combine combine) {
+template <class Combine>
+INLINE float reduce(Floats v, Combine combine) {
   float lanes[kLanes];
   store(lanes, v);
   UNROLL for (int half = kLanes / 2; half; half /= 2)

@@ -16,6 +16,7 @@ namespace {
 constexpr int kMaxThreads = 256;
 // In nanoseconds. An idle worker spins, then offers its core to other threads, then sleeps.
 constexpr long kWorkerSpin = 100'000, kWorkerYield = 1'000'000, kCallerSpin = 200'000, kCallerNap = 20'000;
+constexpr long kLookaheadBytes = 256 << 10;
 
 struct alignas(64) Share {
   std::atomic<long> next;
@@ -36,13 +37,38 @@ struct {
   pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 } pool;
 
+// See note_stream.
+class Lookahead {
+ public:
+  void call_starts() { fresh_ = true; }
+  void note(uintptr_t stream) {
+    if (!fresh_) return;
+    fresh_ = false;
+    after(last_) = stream;
+    at_ = after(last_ = stream);
+    end_ = at_ ? at_ + kLookaheadBytes : 0;
+  }
+  // A wrong or freed address does no harm: a prefetch cannot fault.
+  void advance() {
+    for (int i = 0; i < 16 && at_ < end_; i++, at_ += 64)
+      __builtin_prefetch(reinterpret_cast<void*>(at_), 0, 2);
+  }
+
+ private:
+  uintptr_t& after(uintptr_t stream) { return after_[stream / 64 % 2039]; }
+  uintptr_t after_[2039], last_, at_, end_;
+  bool fresh_;
+};
+thread_local Lookahead lookahead;
+
 long now() {
   timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * 1'000'000'000L + time.tv_nsec;
 }
 
-template <class Ready> bool wait_briefly(Ready ready, long spin, long limit) {
+template <class Ready>
+bool wait_briefly(Ready ready, long spin, long limit) {
   for (long start = now(); !ready();) {
     long waited = now() - start;
     if (waited > limit) return false;
@@ -54,19 +80,24 @@ template <class Ready> bool wait_briefly(Ready ready, long spin, long limit) {
 void work(int thread) {
   for (int i = 0; i < pool.threads; i++) {
     Share& share = pool.shares[(thread + i) % pool.threads];
-    for (long task; share.next < share.end && (task = share.next++) < share.end;) pool.run(pool.context, task);
+    for (long task; share.next < share.end && (task = share.next++) < share.end;)
+      pool.run(pool.context, task);
   }
 }
 
 void* worker(void* thread) {
   for (long done = 0, call = 0;; done = call) {
-    auto called = [&] { return (call = pool.open) != 0 && call != done; };
+    auto called = [&] {
+      lookahead.advance();
+      return (call = pool.open) != 0 && call != done;
+    };
     if (!wait_briefly(called, kWorkerSpin, kWorkerYield)) {
       pthread_mutex_lock(&pool.mutex);
       for (pool.asleep++; !called();) pthread_cond_wait(&pool.wake, &pool.mutex);
       pool.asleep--;
       pthread_mutex_unlock(&pool.mutex);
     }
+    lookahead.call_starts();
     pool.joined++;
     if (pool.open == call) work(reinterpret_cast<long>(thread));
     pool.joined--;
@@ -109,6 +140,8 @@ void run_tasks(long count, void (*run)(const void*, long), const void* context) 
     while (pool.joined) nanosleep(&nap, nullptr);
   pool.taken = false;
 }
+
+void note_stream(const void* data) { lookahead.note(reinterpret_cast<uintptr_t>(data)); }
 
 void* Scratch::reserve(long bytes) {
   if (bytes > bytes_) {

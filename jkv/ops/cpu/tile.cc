@@ -5,7 +5,10 @@ namespace {
 constexpr int kPerPanel = kPanel / kLanes;
 
 // Makes the compiler read through a pointer again. That is nearly free, while keeping values spills the sums.
-template <class T> INLINE void forget(const T*& pointer) { asm volatile("" : "+r"(pointer)); }
+template <class T>
+INLINE void forget(const T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
 
 // Adds the outer product of one input of each row and one vector of each column.
 template <class Sum, int Rows, int Columns, class Input, class Column>

@@ -36,7 +36,8 @@ void multiply(Format format, int rows, const Tile& tile);
 void multiply_pairs(Format format, int rows, const Tile& tile);
 
 // Calls body(first, count) on the fewest tiles that cover the rows, all of about one size.
-template <class Body> INLINE void for_row_tiles(int rows, Body body) {
+template <class Body>
+INLINE void for_row_tiles(int rows, Body body) {
   for (int first = 0, left = ceil_div(rows, kTileRows); left; left--) {
     int count = ceil_div(rows - first, left);
     body(first, count);
