@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jkv.results import Output as Output
     from jkv.results import Result as Result
     from jkv.results import Usage as Usage
-    from jkv.service.client import AsyncClient as AsyncClient
+    from jkv.service.client_async import AsyncClient as AsyncClient
     from jkv.service.client import Client as Client
 
 _HOMES = {
@@ -42,7 +42,7 @@ _HOMES = {
     "LLM": "jkv.frontend.llm",
     "AsyncLLM": "jkv.frontend.async_llm",
     "Client": "jkv.service.client",
-    "AsyncClient": "jkv.service.client",
+    "AsyncClient": "jkv.service.client_async",
 }
 __all__ = list(_HOMES)
 
