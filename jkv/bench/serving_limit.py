@@ -1,0 +1,75 @@
+"""How near a run came to what its machine can read and compute."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jkv.bench.serving import Report, Timing
+from jkv.errors import InvalidConfig
+from jkv.options import EngineOptions
+from jkv.userfiles import MAX_CONFIG_CHARS, read_text
+
+Limits = dict[str, float]
+_RATES = "bytes_per_second", "operations_per_second"
+
+
+def read_limits(path: Path) -> Limits:
+    """One device's limits, from a report of `jkv bench kernels --json`."""
+    text = read_text(path, max_chars=MAX_CONFIG_CHARS)
+    try:
+        limits = {rate: float(json.loads(text)["limits"][rate]) for rate in _RATES}
+    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+        limits = {}
+    if not limits or not all(value > 0 for value in limits.values()):
+        raise InvalidConfig(f"{path} is not a report of `jkv bench kernels --json`")
+    return limits
+
+
+def measure_limits() -> Limits:
+    """One device's limits, by the same plain sums and products as in `jkv bench kernels`."""
+    import jax
+
+    from jkv.bench import kernel_timing, kernel_work
+    from jkv.runtime.device import configure_jax
+    from pallas_kernels.attention.interface import Heads
+    from pallas_kernels.formats import FORMATS
+
+    configure_jax()  # while JAX can still be told how much of a GPU to take
+    device = jax.local_devices()[0]
+    sizes = kernel_work.CPU_SIZES if device.platform == "cpu" else kernel_work.ACCELERATOR_SIZES
+    works = kernel_work.all_work(device, Heads(8, 4, 128, 16, FORMATS["bfloat16"]), sizes)
+    plain = (work for work in works if work.op in ("limit", "linear") and "float" in work.format)
+    return kernel_timing.summarize(list(kernel_timing.time_work(plain, sizes.uncached, 0.3)))["limits"]
+
+
+def share_of_limit(info: dict[str, Any], report: Report, timings: list[Timing], limits: Limits) -> Report:
+    """The least that the run's steps had to read and compute, over what its devices could have in that time.
+
+    Each step reads the weights, and each output token after the first reads its sequence's cache.
+    """
+    import jax
+
+    from jkv.engine import plan
+    from jkv.models.checkpoint import Checkpoint
+    from jkv.runtime.program import Program
+
+    names = {"dtype", "quantization", "kv_cache_dtype", "page_size", "window", "sink_tokens", "stride"}
+    names |= {"sparse_pages", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
+    options = EngineOptions(**{name: info["options"][name] for name in names})
+    config = Checkpoint.open(info["model"], weights=False).config
+    program = Program(config, options, jax.local_devices()[:1], check=False)
+
+    weights = plan.decode_bytes(program, 0, 1)
+    read, computed = report["steps"] * weights, 0.0
+    for timing in timings:
+        prompt, cached, decoded = timing.prompt_tokens, timing.cached_tokens, max(timing.output_tokens - 1, 0)
+        if not info["options"]["speculative_model"]:  # or several tokens would share one read
+            read += plan.decode_bytes(program, decoded, prompt + decoded // 2) - weights
+        # The tokens from `cached` to the end have the same middle as a prompt this long.
+        computed += (prompt - cached + decoded) * plan.prefill_operations(program, cached + prompt + decoded)
+        computed += timing.output_tokens * 2 * config.vocab_size * config.hidden_size
+    seconds = report["seconds"] * info["options"]["tensor_parallel_size"] * info["replicas"]
+    return limits | {
+        "bandwidth_share": read / seconds / limits["bytes_per_second"],
+        "arithmetic_share": computed / seconds / limits["operations_per_second"],
+    }
