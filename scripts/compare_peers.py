@@ -33,8 +33,11 @@ Sides = dict[str, Callable[[], float]]
 
 
 def read_report(path: Path) -> dict[str, Any]:
-    report = json.loads(path.read_text(encoding="utf-8-sig"))
-    if report.get("version") != VERSION:
+    try:
+        report = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{path} is not a report of version {VERSION}: {error}") from None
+    if not isinstance(report, dict) or report.get("version") != VERSION:
         raise SystemExit(f"{path} is not a report of version {VERSION}")
     return report
 
