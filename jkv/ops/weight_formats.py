@@ -45,14 +45,19 @@ def quantize_int4(
 
 
 def _best_scale(columns: np.ndarray) -> np.ndarray:
-    """For each column, the least-squares scale of whichever candidate rounding leaves the least error."""
+    """For each column, the least-squares scale of whichever candidate rounding leaves the least error.
+
+    Errors count by the weight's magnitude. Plain least squares clips large weights, which hurts a model more.
+    """
+    sizes = np.abs(columns)
     low, high = columns.min(0), columns.max(0)
     largest = np.where(-low > high, low, high)
     best, best_gain = largest / -8, np.zeros_like(largest)
     for peak in _PEAKS:
         codes = _int4_codes(columns, largest / peak)
-        overlap = np.einsum("ij,ij->j", codes, columns)
-        scale = overlap * _inverse(np.einsum("ij,ij->j", codes, codes))
+        weighted = codes * sizes
+        overlap = np.einsum("ij,ij->j", weighted, columns)
+        scale = overlap * _inverse(np.einsum("ij,ij->j", weighted, codes))
         gain = scale * overlap
         best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
     return best

@@ -27,7 +27,8 @@ def test_int4_beats_putting_each_largest_magnitude_on_minus_eight():
     codes, scales = quantize_int4(matrix)
     ours = codes.reshape(groups.shape) * scales.astype(np.float32)[..., None]
     assert (codes.min(), codes.max(), scales.itemsize) == (-8, 7, 2)
-    assert (((ours - groups) ** 2).sum((1, 2)) < 0.97 * ((plain - groups) ** 2).sum((1, 2))).all()
+    our_error, plain_error = (((x - groups) ** 2 * np.abs(groups)).sum((1, 2)) for x in (ours, plain))
+    assert (our_error < 0.97 * plain_error).all()
 
 
 def test_int4_pads_inputs_with_zeros_and_keeps_zero_rows():
