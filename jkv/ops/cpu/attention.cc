@@ -92,7 +92,9 @@ struct Attention {
       Word keep = -(seen >> row & 1);
       if (pool.format == kBfloat16)
         keep = (seen >> 2 * row & 1) * 0xffff | (seen >> 2 * row & 2) * 0x7fff8000;
-      for (long at = row * kPanel; at < pool.half; at += depth * kPanel) UNROLL for (int c = 0; c < kPanel; c += kLanes) store(copy + at + c, load<Words>(values + at + c) & keep);
+      for (long at = row * kPanel; at < pool.half; at += depth * kPanel)
+        UNROLLED (int c = 0; c < kPanel; c += kLanes)
+          store(copy + at + c, load<Words>(values + at + c) & keep);
     }
     return copy;
   }
@@ -103,18 +105,22 @@ struct Attention {
     const long key_scales = 2 * pool.half, value_scales = key_scales + kPanel;
     auto update = [&](auto change) ALWAYS {
       for (int s = 0; s < strips; s++)
-        UNROLL for (int c = 0; c < kPanel; c += kLanes)
+        UNROLLED (int c = 0; c < kPanel; c += kLanes)
           store(scores + s * kPanel + c, change(load(scores + s * kPanel + c), s, c));
     };
-    if (scaled(pool.format)) update([&](Floats x, int s, int c) { return x * load(block.words[s] + key_scales + c); });
+    if (scaled(pool.format))
+      update([&](Floats x, int s, int c) { return x * load(block.words[s] + key_scales + c); });
     if (const float cap = scoring.soft_cap) update([&](Floats x, int, int) { return cap * tanh(x / cap); });
     if (block.masked)
-      update([&](Floats x, int s, int c) { return lanes_of(block.seen[s][token] >> c) ? x : splat(-kInfinity); });
+      update([&](Floats x, int s, int c) {
+        return lanes_of(block.seen[s][token] >> c) ? x : splat(-kInfinity);
+      });
 
     Floats top = splat(peak);
     for (int s = 0; s < strips; s++) {
       Floats strip_top = load(scores + s * kPanel);
-      UNROLL for (int c = kLanes; c < kPanel; c += kLanes) strip_top = greater(strip_top, load(scores + s * kPanel + c));
+      UNROLLED (int c = kLanes; c < kPanel; c += kLanes)
+        strip_top = greater(strip_top, load(scores + s * kPanel + c));
       top = greater(strip_top, top);
     }
     const float new_peak = largest(top), shift = new_peak == -kInfinity ? 0 : new_peak;
@@ -132,12 +138,15 @@ struct Attention {
     });
     store(total, running);
     if (scaled(pool.format))
-      update([&](Floats x, int s, int c) { return x == 0 ? Floats{} : x * load(block.words[s] + value_scales + c); });
+      update([&](Floats x, int s, int c) {
+        return x == 0 ? Floats{} : x * load(block.words[s] + value_scales + c);
+      });
   }
 
   void run(const Task& task, const Task& following) const {
     const int rows = task.tokens * group, dim = pool.dim, fields = per_word(pool.format);
-    const int value_panels = pool.padded_dim / kPanel, width = ceil_div(value_panels, kTilePanels) * kTilePanels * kPanel;
+    const int value_panels = pool.padded_dim / kPanel,
+              width = ceil_div(value_panels, kTilePanels) * kTilePanels * kPanel;
     thread_local Scratch scratch;
     const long per_row = 2 * width + kPanel + 1;
     float* scores = scratch.get<float>(kTileRows * kBlockKeys + kBlockStrips * pool.half + rows * per_row);
@@ -171,19 +180,24 @@ struct Attention {
       for_row_tiles(rows, [&](int row, int count) {
         const int span = tile_panels(count), line = kPanel * sizeof(Word);
         Segment keys = {block.words[0], block.words[0] + pool.half};
-        Tile tile = {q + row * width, width, &keys, 1, pool.half / kPanel, {}, line, nullptr, kBlockKeys, false};
+        Tile tile = {q + row * width, width,      &keys, 1, pool.half / kPanel, {}, line,
+                     nullptr,         kBlockKeys, false};
         for (int s = 0; s < block.strips; s += span) {
-          for (int p = 0; p < span; p++) tile.offsets[p] = block.words[lesser(s + p, block.strips - 1)] - keys.words;
+          for (int p = 0; p < span; p++)
+            tile.offsets[p] = block.words[lesser(s + p, block.strips - 1)] - keys.words;
           tile.out = scores + s * kPanel;
           multiply(pool.format, count, tile);
         }
         for (int r = row; r < row + count; r++)
-          softmax(block, r / group, scores + (r - row) * kBlockKeys, peaks[r], totals + r * kPanel, sums + r * width);
+          softmax(block, r / group, scores + (r - row) * kBlockKeys, peaks[r], totals + r * kPanel,
+                  sums + r * width);
         for (int s = 0; s < block.strips && row == 0 && block.masked && !scaled(pool.format); s++)
-          if (block.any[s] != kWholeStrip) values[s].words = seen_values(values[s].words, block.any[s], copies + s * pool.half);
+          if (block.any[s] != kWholeStrip)
+            values[s].words = seen_values(values[s].words, block.any[s], copies + s * pool.half);
         tile = {scores, kBlockKeys, values, block.strips, kPanel / fields, {}, line, nullptr, width, true};
         for (int panel = 0; panel < value_panels; panel += span) {
-          for (int p = 0; p < span; p++) tile.offsets[p] = lesser(panel + p, value_panels - 1) * tile.depth * kPanel;
+          for (int p = 0; p < span; p++)
+            tile.offsets[p] = lesser(panel + p, value_panels - 1) * tile.depth * kPanel;
           tile.out = sums + row * width + panel * kPanel;
           multiply(pool.format, count, tile);
         }
@@ -221,11 +235,15 @@ struct Attention {
 void attend(Call call) {
   const Buffer queries = call.in(1), table = call.in(2);
   const Pool pool(call.in(0), call, queries.dim(2));
-  const Scoring scoring = {float(call.setting(2) * kLog2e), float(call.setting(3) * kLog2e), long(call.setting(4)),
-                           long(call.setting(5)),  long(call.setting(6)),  long(call.setting(7))};
-  const int heads = queries.dim(1), group = heads / pool.kv_heads, task_tokens = greater(kTaskRows / group, 1);
-  const Attention attention = {pool, scoring, group, queries.as<float>(), call.out(0).as<float>(), call.out(1).as<float>()};
-  const int *table_row = call.in(3).as<int>(), *query_start = call.in(4).as<int>(), *kv_len = call.in(5).as<int>();
+  const Scoring scoring = {float(call.setting(2) * kLog2e), float(call.setting(3) * kLog2e),
+                           long(call.setting(4)),           long(call.setting(5)),
+                           long(call.setting(6)),           long(call.setting(7))};
+  const int heads = queries.dim(1), group = heads / pool.kv_heads,
+            task_tokens = greater(kTaskRows / group, 1);
+  const Attention attention = {
+      pool, scoring, group, queries.as<float>(), call.out(0).as<float>(), call.out(1).as<float>()};
+  const int *table_row = call.in(3).as<int>(), *query_start = call.in(4).as<int>(),
+            *kv_len = call.in(5).as<int>();
   const int sequences = clamp(*call.in(6).as<int>(), call.in(3).dim(0));
   auto start = [&](int s) { return int(clamp(query_start[s], queries.dim(0))); };
 
@@ -246,7 +264,8 @@ void attend(Call call) {
   auto cost = [](const Task& task) { return task.tokens * (task.end - task.begin); };
   long total_cost = 1, count = 0;
   for_tasks([&](const Task& task) { total_cost += cost(task), count++; });
-  const long shares = thread_count > 1 ? 4 * thread_count : 0, partial_size = task_tokens * group * (pool.dim + 1);
+  const long shares = thread_count > 1 ? 4 * thread_count : 0,
+             partial_size = task_tokens * group * (pool.dim + 1);
   thread_local Scratch task_memory, partial_memory;
   Task* tasks = task_memory.get<Task>(count + shares);
   float* partial = partial_memory.get<float>(2 * shares * partial_size);

@@ -48,12 +48,14 @@ float to_pairs(const float* x, long inputs, Word* pairs) {
   const float scale = greater(largest(peak) / 32767, sum(total) * 0x1p-23f),
               inverse = 1 / greater(scale, 1e-37f);
   auto code = [&](float value) { return load<Word>(&(value = value * inverse + kRounder)) & 0xffff; };
-  for (long i = 0; i < inputs / 2; i += Pairs) UNROLL for (int j = 0; j < Pairs; j++) pairs[i + j] = code(x[2 * i + j]) | code(x[2 * i + j + Pairs]) << 16;
+  for (long i = 0; i < inputs / 2; i += Pairs)
+    UNROLLED (int j = 0; j < Pairs; j++) pairs[i + j] = code(x[2 * i + j]) | code(x[2 * i + j + Pairs]) << 16;
   return scale;
 }
 
 // Rows `begin` to `end` of x times `span` panels from `first` on.
-void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix, long first, int span, Buffer out) {
+void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix, long first, int span,
+                     Buffer out) {
   const int count = lesser<long>(span, matrix.panels - first), rows = end - begin;
   alignas(64) float sums[kTileRows][kTilePanels * kPanel];
   // One row tile waits on memory and prefetches just ahead of itself. Several share the prefetch of the
@@ -62,7 +64,8 @@ void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix,
   Segment segment = {matrix.panel(first), rows <= kTileRows ? matrix.panel(first) + kWordsAhead : next};
   note_stream(segment.words);
   for (int p = 0; p < count; p++)
-    for (const Word* at = matrix.scales(first + p); at < matrix.panel(first + p + 1); at += kPanel) __builtin_prefetch(at);
+    for (const Word* at = matrix.scales(first + p); at < matrix.panel(first + p + 1); at += kPanel)
+      __builtin_prefetch(at);
   Tile tile = {nullptr, x.stride, &segment, 1, matrix.depth, {}, 0, sums[0], kTilePanels * kPanel, false};
   for (int p = 0; p < kTilePanels; p++) tile.offsets[p] = lesser(p, count - 1) * matrix.panel_words;
   tile.ahead_step = ceil_div(kPanel * sizeof(Word), ceil_div(rows, kTileRows));
@@ -70,7 +73,8 @@ void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix,
   const long outputs = out.dim(1), columns = lesser<long>(count * kPanel, outputs - first * kPanel);
   for_row_tiles(rows, [&](int row, int tile_rows) {
     tile.x = x.words + (begin + row) * x.stride;
-    for (int r = 0; r < tile_rows; r++) __builtin_prefetch(out.as<float>() + (begin + row + r) * outputs + first * kPanel, 1);
+    for (int r = 0; r < tile_rows; r++)
+      __builtin_prefetch(out.as<float>() + (begin + row + r) * outputs + first * kPanel, 1);
     (x.scales ? multiply_pairs : multiply)(matrix.format, tile_rows, tile);
     segment.ahead += tile.ahead_step * tile.depth / sizeof(Word);
     for (int r = 0; r < tile_rows; r++) {
@@ -79,8 +83,10 @@ void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix,
         Floats y = load(sums[r] + c);
         if (matrix.format == kInt8) y *= load(matrix.scales(first + c / kPanel) + c % kPanel);
         if (x.scales) y *= x.scales[begin + row + r];
-        if (c + kLanes <= columns) store(to + c, y);
-        else memcpy(to + c, &y, (columns - c) * sizeof(float));
+        if (c + kLanes <= columns)
+          store(to + c, y);
+        else
+          memcpy(to + c, &y, (columns - c) * sizeof(float));
       }
     }
   });
@@ -89,7 +95,8 @@ void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix,
 // In: x, live rows, matrices. Out: a product for each matrix. Settings: the matrices' format.
 void linear(Call call) {
   const Format format = Format(int(call.setting(0)));
-  const long tokens = call.in(0).dim(0), inputs = call.in(0).dim(1), live = clamp(*call.in(1).as<int>(), tokens);
+  const long tokens = call.in(0).dim(0), inputs = call.in(0).dim(1),
+             live = clamp(*call.in(1).as<int>(), tokens);
   for (int m = 0; m < call.outputs(); m++) {
     const long outputs = call.out(m).dim(1);
     memset(call.out(m).as<float>() + live * outputs, 0, (tokens - live) * outputs * sizeof(float));
@@ -102,8 +109,9 @@ void linear(Call call) {
     Word* pairs = scratch.get<Word>(live * (inputs / 2 + 1));
     float* scales = reinterpret_cast<float*>(pairs + live * inputs / 2);
     parallel_for(live, [&](long row) {
-      scales[row] = (format == kInt8 ? to_pairs<kInt8> : to_pairs<kGroupedInt4>)(
-          call.in(0).as<float>() + row * inputs, inputs, pairs + row * inputs / 2);
+      scales[row] =
+          (format == kInt8 ? to_pairs<kInt8> : to_pairs<kGroupedInt4>)(call.in(0).as<float>() + row * inputs,
+                                                                       inputs, pairs + row * inputs / 2);
     });
     x = {pairs, inputs / 2, scales};
   }
@@ -119,8 +127,8 @@ void linear(Call call) {
     long row = task / per_block * block_rows, index = task % per_block;
     int m = 0;
     while (index >= spans(m)) index -= spans(m++);
-    multiply_panels(x, row, lesser(row + block_rows, live), Matrix(call.in(2 + m), format, inputs), index * span, span,
-                    call.out(m));
+    multiply_panels(x, row, lesser(row + block_rows, live), Matrix(call.in(2 + m), format, inputs),
+                    index * span, span, call.out(m));
   });
 }
 

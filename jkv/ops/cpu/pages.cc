@@ -62,7 +62,7 @@ void write_token(const Pool& pool, Word* strip, int token, const float* key, con
   fill(key, 0);
   for (int row = 0; row < size / Fields; row++) {
     Word word = 0;
-  UNROLL for (int i = 0; i < Fields; i++) word |= codes[row * Fields + i] << (i * bits(F));
+    UNROLLED (int i = 0; i < Fields; i++) word |= codes[row * Fields + i] << (i * bits(F));
     strip[row * kPanel + token] = word;
   }
 
@@ -77,8 +77,9 @@ void write_token(const Pool& pool, Word* strip, int token, const float* key, con
 
 // In: pool, keys, values, slots. Out: the same pool.
 void write_pages(Call call) {
-  static constexpr decltype(&write_token<kFloat32>) kWriters[] = {
-      write_token<kFloat32>, write_token<kBfloat16>, write_token<kInt8>, write_token<kFp8>, write_token<kInt4>};
+  static constexpr decltype(&write_token<kFloat32>) kWriters[] = {write_token<kFloat32>,
+                                                                  write_token<kBfloat16>, write_token<kInt8>,
+                                                                  write_token<kFp8>, write_token<kInt4>};
   const Buffer keys = call.in(1), values = call.in(2);
   const Pool pool(call.out(0), call, keys.dim(2));
   const int* slots = call.in(3).as<int>();
@@ -88,8 +89,8 @@ void write_pages(Call call) {
       if (slots[token] < 0 || slots[token] >= pool.pages * pool.page_size) continue;
       const int page = slots[token] / pool.page_size, offset = slots[token] % pool.page_size;
       const long at = (token * pool.kv_heads + head) * pool.dim;
-      kWriters[pool.format](pool, pool.strip(page, head, offset / kPanel), offset % kPanel, keys.as<float>() + at,
-                            values.as<float>() + at);
+      kWriters[pool.format](pool, pool.strip(page, head, offset / kPanel), offset % kPanel,
+                            keys.as<float>() + at, values.as<float>() + at);
     }
   };
   parallel_for(pool.kv_heads, write_head);

@@ -6,7 +6,7 @@
 #define ALWAYS __attribute__((always_inline))
 #define INLINE inline ALWAYS
 #define APART __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 16") for
 
 #if defined(__AVX512BW__)
 constexpr int kLanes = 16, kAccumulators = 24;
@@ -79,11 +79,13 @@ template <class Combine>
 INLINE float reduce(Floats v, Combine combine) {
   float lanes[kLanes];
   store(lanes, v);
-  UNROLL for (int half = kLanes / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+  UNROLLED (int half = kLanes / 2; half; half /= 2)
+    UNROLLED (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
   return lanes[0];
 }
-INLINE float sum(Floats v) { return reduce(v, [](float a, float b) { return a + b; }); }
+INLINE float sum(Floats v) {
+  return reduce(v, [](float a, float b) { return a + b; });
+}
 INLINE float largest(Floats v) { return reduce(v, greater<float>); }
 
 // True in lane i where bit i is set.

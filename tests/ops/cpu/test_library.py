@@ -105,3 +105,11 @@ def test_the_portable_code_with_many_threads():
         [sys.executable, "-m", "pytest", "-q", *tests], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.compile
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+def test_avx512_compiles(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXXFLAGS", "-march=skylake-avx512")
+    assert build.build().stat().st_size
