@@ -14,11 +14,15 @@ constexpr int bits(Format f) { return f == kFloat32 ? 32 : f == kBfloat16 ? 16 :
 constexpr int per_word(Format f) { return 32 / bits(f); }
 constexpr bool scaled(Format f) { return f >= kInt8; }
 
-// Field i of each word, before any scale.
+// int8 codes are left at the top of the word, which saves an instruction in the inner loop.
+constexpr float gain(Format f) { return f == kInt8 ? 0x1p24f : 1; }
+
+// Field i of each word times the format's gain, before any scale.
 INLINE Floats decode(Format f, Words words, int i) {
   Words top = words << (32 - bits(f) * (i + 1));
   if (f == kFloat32) return (Floats)words;
   if (f == kBfloat16) return (Floats)(i ? words & 0xffff0000 : top);
+  if (f == kInt8) return __builtin_convertvector((Ints)top_byte(words, i), Floats);
   if (f != kFp8) return __builtin_convertvector((Ints)top >> (32 - bits(f)), Floats);
   Floats normal = (Floats)((top >> 4 & 0x07f00000) + (120 << 23));
   return with_sign(lesser(normal, 2.f * normal - 0x1p-6f), top);  // the lesser one where it is subnormal

@@ -145,7 +145,7 @@ void rows(Call call) {
     for (long row = 0; row < matrix.depth; row++)
       for (int i = 0; i < fields; i++) {
         Floats w = decode(matrix.format, load<Words>(words + row * kPanel), i);
-        if (matrix.format == kInt8) w *= load(scales);
+        if (matrix.format == kInt8) w = w / gain(kInt8) * load(scales);
         if (matrix.format == kGroupedInt4) w *= group_scale(scales, row * fields / kGroup);
         *out++ = w[lane];
       }

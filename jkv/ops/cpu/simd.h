@@ -72,6 +72,18 @@ constexpr bool kHasPairProducts = false;
 void accumulate(Ints& sum, Shorts a, Word pair);
 #endif
 
+// Byte i of each word in the top byte, with zeros below it.
+INLINE Words top_byte(Words words, int i) {
+#if defined(__AVX2__)
+  Words picks = {};
+  UNROLLED (int lane = 0; lane < kLanes; lane++) picks[lane] = (lane % 4 * 4 + i) << 24 | 0x808080;
+  asm("vpshufb %2, %1, %0" : "=v"(words) : "v"(words), "v"(picks));
+  return words;
+#else
+  return words << (24 - 8 * i) & 0xff000000;
+#endif
+}
+
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Floats with_sign(Floats x, Words sign) { return (Floats)((Words)x | (sign & 0x80000000)); }
 

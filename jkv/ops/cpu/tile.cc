@@ -42,7 +42,7 @@ APART void float_tile(const Tile& given) {
   Floats sums[Rows][Columns];
   UNROLLED (int r = 0; r < Rows; r++)
     UNROLLED (int c = 0; c < Columns; c++)
-      sums[r][c] = tile.add ? load(tile.out + r * tile.out_stride + c * kLanes) : Floats{};
+      sums[r][c] = tile.add ? load(tile.out + r * tile.out_stride + c * kLanes) * gain(F) : Floats{};
 
   const float *first = static_cast<const float*>(tile.x), *x = first;
   for (int s = 0; s < tile.segment_count; s++) {
@@ -61,7 +61,8 @@ APART void float_tile(const Tile& given) {
   }
 
   UNROLLED (int r = 0; r < Rows; r++)
-    UNROLLED (int c = 0; c < Columns; c++) store(tile.out + r * tile.out_stride + c * kLanes, sums[r][c]);
+    UNROLLED (int c = 0; c < Columns; c++)
+      store(tile.out + r * tile.out_stride + c * kLanes, sums[r][c] / gain(F));
 }
 
 template <Format F, int Rows>
