@@ -132,11 +132,11 @@ def recall(llm: jkv.LLM, context: list[int], rng: random.Random) -> int:
     codes = {thing: rng.randrange(1000, 10000) for thing in rng.sample(THINGS, 5)}
     prompt = context[:3880]
     for thing, at in zip(codes, sorted(rng.sample(range(100, 2700), 5), reverse=True), strict=True):
-        fact = f"\nThe secret code of the {thing} is {codes[thing]}.\n"
+        fact = f"\nRemember the secret code: {thing}#{codes[thing]}.\n"
         prompt[at:at] = llm.tokenize(fact, add_special_tokens=False)
     # The pattern dictates the questions, so that one pass over the context serves all five.
     asked = rng.sample(list(codes), 5)
-    pattern = "".join(rf"\nThe secret code of the {thing} is (\d{{4}})\." for thing in asked)
+    pattern = "".join(rf"\nRemember the secret code: {thing}#\d{{4}}\." for thing in asked)
     [result] = llm.generate([prompt], jkv.SamplingParams(temperature=0, regex=pattern))
     answers = re.findall(r"\d{4}", result.outputs[0].text)
     return sum(int(answer) == codes[thing] for answer, thing in zip(answers, asked, strict=False))

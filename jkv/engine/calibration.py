@@ -17,8 +17,8 @@ _MOST_TOKENS = 16 * _LENGTH
 
 
 def read_tokens(options: EngineOptions, tokenizer: Tokenizer, vocab: int) -> list[int]:
-    """Empty if pages are not quantized."""
-    if options.kv_cache_dtype == "auto":
+    """Empty if no key is quantized."""
+    if options.kv_cache_dtype == "auto" and not options.sparse_pages:
         return []
     if file := options.kv_calibration:
         tokens = tokenizer.encode(next(iter_text(file), ""))[:_MOST_TOKENS]

@@ -38,6 +38,8 @@ class Hosts:
             raise InvalidConfig(
                 "several hosts need a coordinator as HOST:PORT and a host index below their count"
             )
+        # Hosts compile from different call stacks, and collectives whose locations differ never meet.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         jax.distributed.initialize(
             self.coordinator,
             self.count,

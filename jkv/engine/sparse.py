@@ -12,12 +12,14 @@ from jkv.cache.paged import PagedCache
 from jkv.engine.mover import Mover
 from jkv.scheduling.sequence import Sequence, Work
 
+_FADE = 0.7
 _CAREFUL_TOKENS = 8  # a prompt's last tokens run one by one, so that the question steers the choice
 
 
 @dataclass
 class _Context:
     slots: np.ndarray  # [layers, N]: the column that each slot holds
+    interest: np.ndarray | float = 0.0  # [layers, columns]: recent attention, fading
     stored: list[np.ndarray] = field(default_factory=list)  # columns from 1 on, each [layers, bytes]
 
 
@@ -55,7 +57,8 @@ class SparseContexts:
             self._cache.skip(lease, first, excess)
 
     def _choose(self, context: _Context, pages: list[int], scores: np.ndarray) -> None:
-        own = scores[:, 1 : 1 + len(context.stored)]
+        context.interest = scores + _FADE * context.interest
+        own = context.interest[:, 1 : 1 + len(context.stored)]
         # What follows a page that matters tends to be read next.
         likely = own + 0.5 * np.pad(own[:, :-1], ((0, 0), (1, 0)))
         best = np.argpartition(-likely, self._slots - 1, axis=1)[:, : self._slots] + 1

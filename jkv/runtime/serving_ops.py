@@ -11,7 +11,6 @@ from jaxtyping import Array, Int
 
 from jkv.models.config import LayerAttention
 from jkv.models.dense import DenseOps
-from jkv.runtime import page_bounds
 from jkv.runtime.conditioning import spread
 from jkv.runtime.mesh import MODEL
 from jkv.runtime.state import LayerState, Setup, scorings
@@ -61,8 +60,9 @@ class PagedOps(WeightOps):
     def attend(
         self, layer: LayerAttention, q: Array, k: Array, v: Array, cache: LayerState
     ) -> tuple[Array, Any]:
-        setup, stats, unturned = self.setup, cache.stats, q
+        setup, unturned = self.setup, q
         kernel, heads = setup.kernels.attention, setup.heads
+        stats = cache.stats if heads.format.scaled else None
         if layer.rope:
             angles = self.angles[setup.ropes.index(layer.rope)]
             q, k = layer.rope.turn(q, *angles), layer.rope.turn(k, *angles)
@@ -80,10 +80,12 @@ class PagedOps(WeightOps):
             inside = jnp.minimum(self.positions, recent.start + recent.window - 1)
             result = merge(result, over(sinks[0], layer.rope.rotate(unturned, inside) if layer.rope else q))
         cache = cache._replace(pages=pages)
-        if cache.bounds is not None:
-            bounds = page_bounds.update(cache.bounds, k, self.rows, self.positions, heads.page_size)
-            scores = page_bounds.score(bounds, q * layer.scale, self.batch, self.positions, heads.page_size)
-            cache = cache._replace(bounds=bounds, page_scores=self.reduce(scores))
+        if cache.sketch and cache.stats:
+            sketch = cache.sketch.updated(cache.stats.keys(k), self.rows, self.positions)
+            scores = sketch.page_scores(
+                cache.stats.queries(q) * layer.scale, self.batch, self.positions, heads.page_size
+            )
+            cache = cache._replace(sketch=sketch, page_scores=self.reduce(scores))
         return mix(result[0]).astype(q.dtype), cache
 
 

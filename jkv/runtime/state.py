@@ -13,6 +13,7 @@ from jkv.ops.selection import Kernels
 from jkv.options import EngineOptions
 from jkv.params import MAX_LOGIT_BIAS
 from jkv.runtime.conditioning import KeyStats
+from jkv.runtime.key_sketch import KeySketch
 from jkv.runtime.layout import Layout
 from pallas_kernels.attention.interface import Heads, Pages, Scoring
 
@@ -50,10 +51,8 @@ class LayerState(NamedTuple):
     """One device's share of a layer."""
 
     pages: Pages
-    stats: KeyStats | None  # for quantized pages
-    bounds: (
-        Float[Array, "rows columns 2 kv_heads dim"] | None
-    )  # each page's least and greatest key, if sparse
+    stats: KeyStats | None  # for quantized pages and for the sketch
+    sketch: KeySketch | None  # for sparse pages
     page_scores: Float[Array, "seqs columns"] | None = None  # only on its way out of a step
 
 
@@ -79,11 +78,11 @@ def empty_state(setup: Setup, num_pages: int) -> State:
     layout, heads = setup.layout, setup.heads
 
     def layer() -> LayerState:
-        bounds_shape = layout.rows, layout.columns, 2, heads.kv_heads, heads.dim
+        sparse, shape = setup.options.sparse_pages, (heads.kv_heads, heads.dim)
         return LayerState(
             setup.kernels.attention.allocate(heads, num_pages),
-            KeyStats.neutral(heads.kv_heads, heads.dim) if heads.format.scaled else None,
-            jnp.zeros(bounds_shape, jnp.float16) if setup.options.sparse_pages else None,
+            KeyStats.neutral(*shape) if heads.format.scaled or sparse else None,
+            KeySketch.empty(layout.rows, layout.max_len, *shape) if sparse else None,
         )
 
     buffers = Buffers(

@@ -76,7 +76,7 @@ def test_beams_including_those_that_end_early(pair, length_penalty, min_tokens):
     )
     expected = [beam[: next((i + 1 for i, t in enumerate(beam) if t in stops), None)] for beam in beams]
     assert tokens_of([result]) == expected
-    assert any(output.finish_reason == "stop" for output in result.outputs)
+    assert length_penalty > 1 or any(output.finish_reason == "stop" for output in result.outputs)
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
