@@ -22,7 +22,15 @@ SCHEMA["additionalProperties"] = False
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("model"))
+    folder = tiny.write_model(tmp_path_factory.mktemp("model"))
+    bos, text = tiny.SPECIALS[0], {"Sequence": {"id": "A", "type_id": 0}}
+    pieces = [{"SpecialToken": {"id": bos, "type_id": 0}}, text]
+    adds_bos = {"type": "TemplateProcessing", "single": pieces}
+    adds_bos["pair"] = [*pieces, {"Sequence": {"id": "B", "type_id": 1}}]
+    adds_bos["special_tokens"] = {bos: {"id": bos, "ids": [tiny.BOS], "tokens": [bos]}}
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": adds_bos}))
+    return folder
 
 
 @pytest.fixture(scope="module")
