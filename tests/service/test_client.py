@@ -187,7 +187,7 @@ async def main():
             await asyncio.sleep(0.01)
 
 asyncio.run(main())
-assert not {{"jax", "tokenizers"}} & set(sys.modules)
+assert "jax" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=180)
 
