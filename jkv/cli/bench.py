@@ -74,15 +74,15 @@ def run(
         report = asyncio.run(Run(target, workload).measure(prompts)) | {"limit": None}
     elif server:
         # A retry or a request held back would pass for the server's latency.
-        direct = {"retry_seconds": 0, "max_in_flight": len(prompts)}
-        report = asyncio.run(measure(AsyncClient(server, **direct, **tls.model_dump())))
+        client = AsyncClient(server, retry_seconds=0, max_in_flight=len(prompts), **tls.model_dump())
+        report = asyncio.run(measure(client))
     else:
         measured = measured or serving_limit.measure_limits()  # before the pool takes the memory
         core = load_core(model or DEFAULT_MODEL, options)
         core.warm_up()
         report = asyncio.run(measure(AsyncLLM(ThreadBackend(core))))
     print_json(report) if json else print(_describe(report))
-    return int(report["failed"] > 0)
+    return 1 if report["failed"] else 0
 
 
 def _describe(report: dict[str, Any]) -> str:

@@ -203,7 +203,8 @@ async def as_finished(work: Iterable[Awaitable[T]], limit: int) -> AsyncGenerato
     try:
         while True:
             for index, awaitable in itertools.islice(waiting, limit - len(running)):
-                running[task := asyncio.ensure_future(awaitable)] = index
+                task: asyncio.Future[T] = asyncio.ensure_future(awaitable)
+                running[task] = index
                 task.add_done_callback(done.put_nowait)
             if not running:
                 return

@@ -11,7 +11,7 @@ import trustme
 import jkv
 from jkv import SamplingParams
 from jkv.frontend.backend import ThreadBackend
-from jkv.service.client_replicas import Replica, choose
+from jkv.service.client_replicas import Replica, Replicas, choose
 from tests.fake_core import FakeCore, write_tokenizer
 from tests.servers import ROOT, serve, wait_for
 
@@ -81,6 +81,17 @@ def test_errors_equal_the_embedded_engines(client, llm):
         for engine in (client, llm):
             with pytest.raises(kind, match=match):
                 call(engine)
+
+
+def test_options_that_the_fake_core_does_not_show_are_sent(client, monkeypatch):
+    sent, call = [], Replicas.call
+    monkeypatch.setattr(Replicas, "call", lambda *args: sent.append(args[2]) or call(*args))
+    client.chat(CHAT, priority=-1)
+    list(client.generate_each(["say:a;"], priority=2))
+    client.score("a", "b", priority=3, cache_salt="salt")
+    client.tokenize("a", add_special_tokens=False)
+    assert [request.priority for request in sent[:3]] == [-1, 2, 3] and sent[2].cache_salt == "salt"
+    assert sent[3].HasField("add_special_tokens") and not sent[3].add_special_tokens
 
 
 def test_an_endless_iterator_is_read_as_results_leave(server):
