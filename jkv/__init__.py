@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from jkv.results import Output as Output
     from jkv.results import Result as Result
     from jkv.results import Usage as Usage
-    from jkv.service.client_async import AsyncClient as AsyncClient
     from jkv.service.client import Client as Client
+    from jkv.service.client_async import AsyncClient as AsyncClient
 
 _HOMES = {
     "EngineOptions": "jkv.options",

@@ -78,12 +78,12 @@ class Core(Protocol):
     def has_work(self) -> bool: ...
 
     def step(self) -> list[Event]:
-        """Starts one device step and returns the events of the one before. If it raises, the engine is dead."""
+        """Starts a device step and returns the last one's events. If it raises, the engine is dead."""
 
     def pin(self, request: Request, seconds: float) -> None:
         """Adds a request for no tokens, whose whole pages then stay cached until `unpin(request.id)`.
 
-        It ends with an event like any other; the error is `Overloaded` if pins would take too much of the pool.
+        It ends with an event like any other; the error is `Overloaded` if pins would take too many pages.
         """
 
     def unpin(self, request_id: int) -> bool: ...

@@ -19,7 +19,7 @@ class Perplexity:
 
 
 def read_windows(llm: LLM, text: File, length: int, count: int) -> list[list[int]]:
-    """Up to `count` consecutive windows from the start of a file. Each starts with BOS if the model has one."""
+    """Up to `count` consecutive windows from the start of a file. Each starts with any BOS."""
     start, tokens, rest = llm.tokenize(""), list[int](), ""
     size = length - len(start)
     for piece in iter_text(text):

@@ -84,7 +84,7 @@ class Feeder:
     def _sample(self, works: tuple[Work, ...], ends: tuple[int, ...]) -> Drawn:
         count = len(works)
         rows = np.full(self.layout.seq_bucket(count), self.layout.rows, np.int32)
-        rows[:count] = [work.lease.row for work in works]
+        rows[:count] = np.array([work.lease.row for work in works])
         depth = max(len(work.drafts) for work in works) if works[0].drafts else 0
         batch = self.layout.sample(count, depth, c.Controls(*(column[rows] for column in self._controls)))
         batch.row[:], batch.count[...] = rows, count

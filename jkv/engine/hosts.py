@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import numpy as np
@@ -40,6 +40,7 @@ class Hosts:
             )
         # Hosts compile from different call stacks, and collectives whose locations differ never meet.
         jax.config.update("jax_traceback_in_locations_limit", 0)
+        jax.config.update("jax_compilation_cache_include_metadata_in_key", True)  # nor may a cache bring them
         jax.distributed.initialize(
             self.coordinator,
             self.count,
@@ -108,8 +109,8 @@ class Link:
     def _watch(self) -> None:
         try:
             while not self._closing:
-                for peer in wait(self._peers):
-                    message = peer.recv()  # type: ignore[union-attr]
+                for peer in cast(list[Connection], wait(self._peers)):
+                    message = peer.recv()
                     self._closing = not message
                     self._inbox.put(message)
         except (EOFError, OSError):

@@ -25,7 +25,7 @@ def shuffled_batch(rng: np.random.Generator, lengths: Lengths, page_size: int, s
     queries, kv_len = np.pad(np.array(lengths, np.int32).reshape(-1, 2), ((0, seqs - len(lengths)), (0, 0))).T
     needed = -(-kv_len // page_size)
     row = rng.permutation(seqs + 1)[:seqs].astype(np.int32)
-    table = np.zeros((seqs + 1, _round_up(needed.max() + 1, 8)), np.int32)
+    table = np.zeros((seqs + 1, _round_up(int(needed.max()) + 1, 8)), np.int32)
     for at, ids in zip(row, np.split(1 + rng.permutation(needed.sum()), needed.cumsum()[:-1]), strict=True):
         table[at, : len(ids)] = ids
     arrays: Any = table, row, np.append(0, queries.cumsum()).astype(np.int32), kv_len, np.int32(len(lengths))

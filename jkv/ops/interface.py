@@ -14,6 +14,8 @@ Packed = Any
 class LinearKernel(Protocol):
     """A weight layout with its products. Instances are hashable, to be static under `jit`."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str: ...
 
@@ -26,7 +28,7 @@ class LinearKernel(Protocol):
     def apply(
         self, x: Float[Array, "tokens in"], weights: Sequence[Packed], live: Int[Array, ""]
     ) -> list[Float[Array, "tokens out"]]:
-        """`x @ matrix.T` for each matrix, in x's dtype. Rows from `live` on are padding and get any finite value."""
+        """`x @ matrix.T` for each matrix, in x's dtype. Rows from `live` on get any finite value."""
 
     def logits(
         self, x: Float[Array, "tokens in"], weight: Packed, live: Int[Array, ""]

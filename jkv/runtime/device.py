@@ -96,7 +96,8 @@ def _to_payload(pages: np.ndarray, shapes: Any) -> Any:
         np.ascontiguousarray(part).view(leaf.dtype).reshape(leaf.shape)
         for leaf, part in zip(leaves, np.split(pages, ends[:-1], -1), strict=True)
     ]
-    return tree.unflatten(
+    arrays = [
         jax.make_array_from_callback(leaf.shape, leaf.sharding, part.__getitem__)
         for leaf, part in zip(leaves, parts, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(tree, arrays)

@@ -114,8 +114,10 @@ class Program:
                 jax.lax.bitcast_convert_type(packed[end - leaf.size : end], leaf.dtype).reshape(leaf.shape)
                 for leaf, end in zip(leaves, ends, strict=True)
             ]
-            decoder = Decoder(config, param_tree.unflatten(params))
-            return ACTIONS[type(command)](self.setup, decoder, state, tree.unflatten(parts), *payload)
+            decoder = Decoder(config, jax.tree.unflatten(param_tree, params))
+            return ACTIONS[type(command)](
+                self.setup, decoder, state, jax.tree.unflatten(tree, parts), *payload
+            )
 
         run.__name__ = ACTIONS[type(command)].__name__
         arguments = params, state, on_mesh(pack(command), self.mesh, split=False)

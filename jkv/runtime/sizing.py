@@ -65,9 +65,10 @@ def heads(config: ModelConfig, options: EngineOptions, shards: int) -> Heads:
         )
 
     if not splits(shards):
+        sizes = list(filter(splits, range(1, config.num_heads + 1)))
         raise InvalidConfig(
             f"tensor_parallel_size {shards} cannot split {config.num_heads} query heads with "
-            f"{config.num_kv_heads} KV heads; use one of {list(filter(splits, range(1, config.num_heads + 1)))}"
+            f"{config.num_kv_heads} KV heads; use one of {sizes}"
         )
     kv_heads = max(config.num_kv_heads // shards, 1)
     page_format = FORMATS[options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype]
@@ -153,8 +154,9 @@ def pool_pages(
         raise InvalidConfig(
             f"the model does not fit: each device is {short / _GIB:.2f} GiB short. It may use "
             f"{usable / _GIB:.2f} GiB, and needs {needs.weights / _GIB:.2f} for weights, "
-            f"{(needs.buffers + needs.scratch) / _GIB:.2f} for a step and {least * needs.page / _GIB:.2f} for "
-            f"{least} pages. What would make it fit: {_remedies(needs, options, memory, least, short)}"
+            f"{(needs.buffers + needs.scratch) / _GIB:.2f} for a step and "
+            f"{least * needs.page / _GIB:.2f} for {least} pages. "
+            f"What would make it fit: {_remedies(needs, options, memory, least, short)}"
         )
     return options.num_pages or min((usable - fixed) // needs.page, most)
 

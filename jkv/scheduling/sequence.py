@@ -70,6 +70,6 @@ class Work(NamedTuple):
     seq: Sequence
     lease: Lease
     start: int
-    count: int
+    count: int  # type: ignore[assignment]
     samples: bool
     drafts: tuple[int, ...] = ()

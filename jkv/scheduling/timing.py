@@ -20,7 +20,7 @@ class StepTimes:
         return bool(self._points)
 
     def estimate(self, tokens: np.ndarray | int) -> np.ndarray:
-        """Seconds; zero until something was measured. Beyond the largest step, tokens cost half its average."""
+        """Seconds, or zero before any record. Beyond the largest step, tokens cost half its average."""
         if not self._points:
             return np.zeros_like(tokens, float)
         sizes, seconds = np.array(sorted(self._points.values())).T

@@ -123,9 +123,6 @@ def _load(launch: Launch, link: _Link) -> Core | None:
     """The engine, warm. On any host but the first, it follows until the group stops, and returns None."""
     server, group = launch.server, {}
     if server.coordinator:
-        # Hosts reach each program by different calls. With those in its text, their collectives never meet.
-        os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-        os.environ["JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY"] = "1"  # nor may the cache bring them back
         from jkv.engine.hosts import Hosts, follow
 
         group["hosts"] = Hosts(server.coordinator, server.num_hosts, server.host_index)

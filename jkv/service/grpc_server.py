@@ -10,7 +10,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
@@ -23,7 +23,7 @@ from jkv.service.gateway import Gateway, as_error, convert
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceServicer
 
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 
 CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": limits.MAX_MESSAGE_BYTES,

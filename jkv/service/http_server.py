@@ -120,7 +120,8 @@ class _Completions:
             writer = openai.Writer(call, model=gateway.name, speller=llm.token_bytes)
             try:
                 if call.stream:
-                    return await self._stream(llm, call, writer, events)
+                    await self._stream(llm, call, writer, events)
+                    return None
                 results = await llm.generate(call.prompts, call.params, priority=call.priority)
                 return await convert(results, lambda: _json(writer.whole(results)))
             finally:

@@ -154,7 +154,7 @@ async def _run(gateway: Gateway, listeners: _Listeners, signals: asyncio.Queue[N
     gateway.refuse("the server is shutting down")
     await listeners.report(False, READINESS, SERVICE)
     log.info("draining for up to %g s; signal again to stop now", options.drain_seconds)
-    ends = [backend.stopped, asyncio.create_task(signals.get())]
+    ends: list[asyncio.Future] = [backend.stopped, asyncio.create_task(signals.get())]
     if options.host_index:  # host 0 needs the others until it has drained, and then it stops them
         await _first(*ends, seconds=options.drain_seconds + 2 * _FAREWELL_SECONDS)
     else:

@@ -1,7 +1,6 @@
 """Streams text and JSONL files as tokens, and packs them into shuffled sequences."""
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -58,17 +57,17 @@ class Corpus:
                 yield "", False, True
             return
         for number, record in read_jsonl(path):
-            text = record.get(self._field) if isinstance(record, dict) else None
-            if not isinstance(text, str):
+            value = record.get(self._field) if isinstance(record, dict) else None
+            if not isinstance(value, str):
                 raise InvalidConfig(
                     f"{path}, line {number}: expected an object with text under {self._field!r}"
                 )
             try:
-                check_text(text, "the text")
+                check_text(value, "the text")
             except InvalidRequest as error:
                 raise InvalidConfig(f"{path}, line {number}: {error}") from None
-            if text:
-                yield text, True, True
+            if value:
+                yield value, True, True
 
 
 class Sequences:
@@ -102,7 +101,7 @@ class Sequences:
             if len(held) >= self._length:
                 yield start, np.array(held, np.int32)
             elif start.file == start.piece == 0:
-                names = ", ".join(map(os.fspath, self._corpus.files[:3]))
+                names = ", ".join(map(str, self._corpus.files[:3]))
                 raise InvalidConfig(
                     f"the data ({names}) has {len(held)} tokens; a sequence needs {self._length}"
                 )

@@ -5,6 +5,7 @@ they see. A loop takes a fixed number of tiles at a time, so memory is fixed, ti
 and one long sequence fills a turn as well as many short ones.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class _QueryBlocks(NamedTuple):
     row: Int[Array, " blocks"]
     token: Int[Array, " blocks"]  # the first, on the flat axis
     position: Int[Array, " blocks"]  # of that token
-    count: Int[Array, " blocks"]
+    count: Int[Array, " blocks"]  # type: ignore[assignment]
     first_page: Int[Array, " blocks"]  # the table columns that some query of the block sees
     end_page: Int[Array, " blocks"]
 
@@ -53,12 +54,10 @@ def _query_blocks(
 
 def _attend_tiles(heads: Heads, scoring: Scoring, q: Array, k: Array, v: Array, seen: Array) -> Partial:
     """q: [tiles, queries, heads, dim]; k, v: [tiles, kv_heads, keys, dim]; seen: [tiles, queries, keys]."""
-    exact = {
-        "precision": "highest" if q.dtype == jnp.float32 else None,
-        "preferred_element_type": jnp.float32,
-    }
+    precision = "highest" if q.dtype == jnp.float32 else None
+    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
     grouped = q.reshape(*q.shape[:2], heads.kv_heads, heads.group, heads.dim)
-    scores = jnp.einsum("tqhgd,thkd->thqgk", grouped, k, **exact) * scoring.scale  # type: ignore[call-overload]
+    scores = einsum("tqhgd,thkd->thqgk", grouped, k) * scoring.scale
     if scoring.soft_cap is not None:
         scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
     scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
@@ -66,7 +65,7 @@ def _attend_tiles(heads: Heads, scoring: Scoring, q: Array, k: Array, v: Array, 
     weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
     total = weights.sum(-1, keepdims=True)
     v = jnp.where(seen.any(1)[:, None, :, None], v, 0)  # a zero weight would not hide NaN
-    out = jnp.einsum("thqgk,thkd->thqgd", weights.astype(v.dtype), v, **exact)  # type: ignore[call-overload]
+    out = einsum("thqgk,thkd->thqgd", weights.astype(v.dtype), v)
     out, lse = out / jnp.maximum(total, 1), top + jnp.log(total)
     return out.swapaxes(1, 2).reshape(q.shape), lse.swapaxes(1, 2).reshape(q.shape[:3])
 

@@ -58,11 +58,13 @@ class Ragged(NamedTuple):
     row: Int[Array, " seqs"]
     query_start: Int[Array, " seqs+1"]
     kv_len: Int[Array, " seqs"]
-    count: Int[Array, ""]
+    count: Int[Array, ""]  # type: ignore[assignment]
 
 
 class AttentionKernel(Protocol):
     """A page layout with its writer and reader. Instances are hashable, to be static under `jit`."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def name(self) -> str: ...

@@ -170,7 +170,7 @@ class Copies:
 
     def _for_live_pages(self, step: Step, each: Callable[[Array], Any], whole: Callable[[], Any]) -> None:
         """`whole` does the same as `each` for a full block, in fewer instructions."""
-        _, pages, size, _ = self.buffers.codes.shape
+        pages, size = self.buffers.codes.shape[1:3]
         span, column = self.items.span(self.scoring, step[0]), self._column(step)
         low, high = span.blocks(size)
         full = (div(span.near, size) <= column) & (column + pages <= high)

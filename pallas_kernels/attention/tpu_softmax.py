@@ -90,7 +90,7 @@ class Softmax:
             @pl.loop(jnp.maximum(first, block * tiles), jnp.minimum(stop, (block + 1) * tiles))
             def _(column: Array) -> None:
                 part, key = pl.ds((column - block * tiles) * per_tile, per_tile), column * tile.keys
-                some = TpuPages(*(None if ref is None else ref.at[part] for ref in pages))
+                some = TpuPages._make(None if ref is None else ref.at[part] for ref in pages)
                 add = partial(self._add_tile, tile, some, rows, key)
                 # Masks are a third of the vector work, and only tiles at an edge need them.
                 inside = (by_all.near <= key) & (key + tile.keys <= by_all.high)

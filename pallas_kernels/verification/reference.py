@@ -15,7 +15,8 @@ class Drafts(NamedTuple):
     """Position j of the target scores drafted token j; the position after the last draft is the bonus."""
 
     tokens: Int[Array, "seqs k"]
-    count: Int[Array, " seqs"]  # 0 to k; tokens and logits after it hold anything, NaN included
+    # 0 to k; tokens and logits after it hold anything, NaN included.
+    count: Int[Array, " seqs"]  # type: ignore[assignment]
     mode: Int[Array, " seqs"]
     keys: UInt32[Array, "seqs k+1 2"]  # for the target's draw at each position
     coins: Float[Array, "seqs k"]  # uniform, for the accept test

@@ -28,7 +28,7 @@ class _Facts(NamedTuple):
     coin: Array
     key0: Array
     key1: Array
-    count: Array
+    count: Array  # type: ignore[assignment]
     mode: Array
 
     @staticmethod
@@ -123,7 +123,7 @@ def verify(
 def _kernel(vocab: int, may_redraw: Any, facts: Any, target: Any, draft: Any, *refs: Any) -> None:
     accepted, token, p, q, draws = refs
     group, second, column = (pl.program_id(axis) for axis in range(3))
-    positions, _, block = target.shape
+    positions, block = target.shape[::2]
     last, k = column == pl.num_programs(2) - 1, positions - 1
     ids = column * block + iota((_SEQS, block), 1)
 

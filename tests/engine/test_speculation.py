@@ -57,7 +57,7 @@ def test_every_kind_of_request_is_unchanged(plain, speculating):
 
 
 def chi_square(llm, folder, draws=1200):
-    """Of the first two tokens, the second of which is drafted, against the target's own filtered distribution."""
+    """Of the first two tokens (the second is drafted), against the target's filtered distribution."""
     prompt, alphabet = [97, 98, 99, 100, 97, 99, 98, 100, 97], [97, 98, 99, 100]
     bias = dict.fromkeys(alphabet, 100)
     params = jkv.SamplingParams(max_tokens=3, temperature=2, top_k=3, logit_bias=bias, n=100)
