@@ -31,6 +31,6 @@ class ClientOptions(TlsOptions):
     """How to reach servers, and how hard to try."""
 
     max_in_flight: int | None = Field(None, ge=1)
-    """Most requests sent and not yet answered. Unset: 512 for each server."""
+    """Most requests sent and not yet answered. Unset: 512 for each server, or its max_requests if less."""
     retry_seconds: float = Field(60, ge=0)
     """How long a request waits for a server that is up and has room."""

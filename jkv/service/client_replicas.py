@@ -17,7 +17,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from jkv.errors import Error, InvalidConfig, Unavailable
+from jkv.errors import Error, InvalidConfig, Overloaded, Unavailable
 from jkv.service import wire
 from jkv.service.client_options import ClientOptions, TlsOptions
 from jkv.service.options import BATCH_WINDOW
@@ -67,6 +67,10 @@ class Replica:
     def stub(self) -> InferenceServiceStub:
         return InferenceServiceStub(self.channel)
 
+    @property
+    def capacity(self) -> int:
+        return min(BATCH_WINDOW, self.info.limits.max_requests) if self.info else 0
+
     def lose(self, problem: Error) -> None:
         if not self.problem and problem.retryable:
             log.warning("%s", problem)
@@ -88,14 +92,21 @@ class Replicas:
         self.metadata = tuple(authorization(api_key).items())
         self.max_in_flight = options.max_in_flight or BATCH_WINDOW * len(addresses)
         self._room = asyncio.Semaphore(self.max_in_flight)
+        self._fits_servers = not options.max_in_flight
+        self._calls, self._turn, self._freed = 0, asyncio.Lock(), asyncio.Event()
         self._retry_seconds = options.retry_seconds
         self._first: tuple[str, tuple[str, int]] | None = None  # who answered first, and with what model
         self._closed = False
 
     async def call(self, method: str, request: Any, prefix: bytes = b"") -> Any:
         """A unary call, on whichever replica suits."""
+
+        async def attempt(_: list[Replica]) -> Any:
+            async with self._place():  # the wait may be long, so see again which are up
+                return await _spill(await self._up(), prefix, lambda to: self.call_on(to, method, request))
+
         async with self._room:
-            return await self.retry(lambda up: self.call_on(choose(up, prefix), method, request))
+            return await self.retry(attempt)
 
     async def call_on(self, replica: Replica, method: str, request: Any, timeout: float | None = None) -> Any:
         with self._using(replica):
@@ -107,8 +118,7 @@ class Replicas:
     ) -> AsyncIterator[tuple[Any, Callable[[], Awaitable[Any]]]]:
         """The first message, and a reader of the rest. Once there is a message, it is too late to retry."""
 
-        async def start(up: list[Replica]) -> tuple[Any, Any, contextlib.ExitStack]:
-            replica = choose(up, prefix)
+        async def start(replica: Replica) -> tuple[Any, Any, contextlib.ExitStack]:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(self._using(replica))
                 call = replica.stub.GenerateStream(request, metadata=self.metadata)
@@ -116,7 +126,7 @@ class Replicas:
                 return call, await call.read(), stack.pop_all()
 
         async with self._room:
-            call, first, stack = await self.retry(start)
+            call, first, stack = await self.retry(lambda up: _spill(up, prefix, start))
             with stack:
                 yield first, call.read
 
@@ -145,6 +155,23 @@ class Replicas:
                 await replica.channel.close()
             if replica.probe:
                 await asyncio.wait([replica.probe])
+
+    @contextlib.asynccontextmanager
+    async def _place(self) -> AsyncIterator[None]:
+        """Waits until the replicas that are up would accept one more of our calls.
+
+        Streams take no place: one that is not being read would hold up its reader's other calls for ever.
+        """
+        async with self._turn:
+            while self._fits_servers and 0 < sum(replica.capacity for replica in self.all) <= self._calls:
+                self._freed.clear()
+                await self._freed.wait()
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._freed.set()
 
     async def _up(self) -> list[Replica]:
         if self._closed:
@@ -175,6 +202,7 @@ class Replicas:
             if model != expected:
                 raise InvalidConfig(f"its model, options or max_model_len differ from those that {first} had")
             replica.info, replica.problem = info, None
+            self._freed.set()
         except Error as error:
             replica.lose(error if error.retryable else InvalidConfig(f"{replica.address}: {error}"))
         finally:
@@ -209,6 +237,17 @@ def choose(up: Sequence[Replica], prefix: bytes) -> Replica:
     if home.load <= _IMBALANCE * sum(replica.load for replica in up) / len(up) + _SLACK:
         return home
     return min(up, key=lambda replica: replica.load)
+
+
+async def _spill(up: list[Replica], prefix: bytes, send: Callable[[Replica], Awaitable[T]]) -> T:
+    """Sends to the chosen replica and, while that is full, to the next of those that have not refused."""
+    while True:
+        replica = choose(up, prefix)
+        try:
+            return await send(replica)
+        except Overloaded:
+            if not (up := [each for each in up if each.info and each is not replica]):
+                raise
 
 
 def authorization(api_key: str | None = None) -> dict[str, str]:

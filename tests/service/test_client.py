@@ -13,7 +13,7 @@ from jkv import SamplingParams
 from jkv.frontend.backend import ThreadBackend
 from jkv.service.client_replicas import Replica, Replicas, choose
 from tests.fake_core import FakeCore, write_tokenizer
-from tests.servers import ROOT, serve, wait_for
+from tests.servers import ROOT, endless, serve, wait_for
 
 SHORT = SamplingParams(max_tokens=3)
 CHAT = [{"role": "user", "content": "say:hé;"}]
@@ -108,13 +108,28 @@ def test_an_endless_iterator_is_read_as_results_leave(server):
 
 def test_a_full_queue_is_waited_out(server, client):
     slow = SamplingParams(max_tokens=50)
-    assert len(client.generate(["x"] * 80, slow)) == 80
+    with jkv.Client(server.target, max_in_flight=80) as eager:
+        assert len(eager.generate(["x"] * 80, slow)) == 80
     streams = [client.stream("endless") for _ in range(32)]
     assert all(map(next, streams))
     with jkv.Client(server.target, retry_seconds=0.1) as hasty, pytest.raises(jkv.Overloaded):
         hasty.generate("x", SHORT)
     del streams  # which aborts them
     wait_for(lambda: not server.stats()["running"])
+
+
+def test_by_default_no_more_is_sent_than_the_server_accepts(server):
+    with jkv.Client(server.target, retry_seconds=0) as client:
+        assert len(client.generate(["x"] * 80, SamplingParams(max_tokens=50))) == 80
+
+
+def test_a_full_replica_is_passed_over(server):
+    with serve("--max-requests", 1, **SIZE) as full:
+        next(stream := endless(full.stub))
+        with jkv.Client([full.target, server.target], retry_seconds=0) as client:
+            for prompt in (f"say:{i};" for i in range(24)):
+                assert client.generate(prompt)[0].outputs == list(client.stream(prompt))[-1].result.outputs
+        stream.cancel()
 
 
 def test_closing_ends_calls_in_progress(server, client):
