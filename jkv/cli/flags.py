@@ -14,8 +14,11 @@ from cyclopts import Parameter
 from pydantic.fields import FieldInfo
 
 from jkv.errors import InvalidConfig
+from jkv.service.options import ServerOptions
 from jkv.settings import Settings
 from jkv.userfiles import MAX_CONFIG_CHARS, read_text, read_toml
+
+log = logging.getLogger(__name__)
 
 _Level = Literal["debug", "info", "warning", "error"]
 
@@ -46,9 +49,13 @@ def with_flags(run: Callable[..., int | None], log_level: str) -> Callable[..., 
         for name in given.keys() & fields.keys():
             if dict in _kinds(fields[name][0].annotation):
                 given[name] = _json_flag(name, given[name])
+        skipped: list[str] = []
         if takes_config and (path := given.pop("config", None)):
-            given = _read_config(path, signature, set(fields)) | given
+            values, skipped = _read_config(path, signature, set(fields))
+            given = values | given
         _start_logging(given.pop("log_level", log_level))
+        if skipped:
+            log.warning("%s: skipping %s, which only `jkv serve` uses", path, ", ".join(skipped))
         built = {
             key: cls(**{name: given[name] for name in cls.model_fields if name in given})
             for key, cls in groups.items()
@@ -122,14 +129,20 @@ def _json_flag(name: str, value: str) -> Any:
         raise InvalidConfig(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
 
 
-def _read_config(path: Path, signature: inspect.Signature, checked_later: set[str]) -> dict[str, Any]:
+def _read_config(
+    path: Path, signature: inspect.Signature, checked_later: set[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The values, and the keys that were skipped so that a server's file suits every command."""
     known = [name for name, each in signature.parameters.items() if each.default is not each.empty]
     known.remove("config")
-    values = {}
+    values, skipped = {}, []
     for key, value in read_toml(path).items():
         name = key.replace("-", "_")
+        if name not in known and name in ServerOptions.model_fields:
+            skipped.append(key)
+            continue
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            nearest = difflib.get_close_matches(name, [*known, *ServerOptions.model_fields], n=1, cutoff=0)[0]
             raise InvalidConfig(f"{path}: unknown key {key[:60]!r}; the nearest valid name is {nearest!r}")
         if name in values:
             raise InvalidConfig(f"{path}: {name} is set twice")
@@ -138,7 +151,7 @@ def _read_config(path: Path, signature: inspect.Signature, checked_later: set[st
             values[name] = pydantic.TypeAdapter(hint).validate_python(value)
         except pydantic.ValidationError as error:
             raise InvalidConfig(f"{path}: {key}: {error.errors()[0]['msg']}") from None
-    return values
+    return values, skipped
 
 
 def _start_logging(level: str) -> None:
