@@ -80,7 +80,9 @@ class BatchFiles:
                 raise changed
             if not done:
                 row = read_row(line, openai=self._openai)
-                if not row.problem and first != row.line:
+                if row.problem and first:  # its own id is unreadable, and its line number is another's id
+                    row = dataclasses.replace(row, id=None)
+                elif not row.problem and first != row.line:
                     row = dataclasses.replace(row, problem=f"the id is already that of line {first}")
                 yield row
         if indexed.fetchone():

@@ -23,7 +23,7 @@ class Row:
     """A non-blank input line. `problem` is set if it cannot even be read as a request."""
 
     line: int
-    id: str | int
+    id: str | int | None
     fields: Json
     openai: bool
     problem: str | None = None

@@ -133,6 +133,19 @@ def test_each_line_gets_one_row(job, where, capsys):
         assert cause in errors[line]
 
 
+def test_an_unreadable_line_does_not_take_another_rows_id(job):
+    job.write([{"id": 0, "prompt": "x"}, "{oops", {"id": 1, "prompt": "x"}, {"id": 2, "prompt": "x"}, "[]"])
+    for _ in ("fresh", "resumed"):
+        assert job.run("--max-tokens", 1) == 3 and job.count() == 5
+        assert {row["id"]: row.get("line") for row in job.rows()} == {
+            0: None,
+            1: None,
+            2: None,
+            None: 2,
+            5: 5,
+        }
+
+
 def test_openai_files_are_answered_in_their_format(job, where, caplog):
     def row(id, url, **body):
         return {"custom_id": id, "method": "POST", "url": f"/v1/{url}", "body": body}
@@ -160,6 +173,19 @@ def test_openai_files_are_answered_in_their_format(job, where, caplog):
     ]
     failures = sorted((row["line"], row["custom_id"], row["response"]) for row in job.rows() if row["error"])
     assert failures == [(1, 1, None), (4, "url", None), (5, "stream", None), (6, "chat", None)]
+
+
+def test_a_servers_config_is_accepted_without_its_own_keys(job, caplog, capsys):
+    job.write(seeded(1))
+    for preset in (ROOT / "configs/serve").glob("*.toml"):
+        assert job.run("--config", preset) == 0 and job.take()
+        assert f"{preset}: skipping max_requests" in caplog.text
+    (config := job.source.with_name("own.toml")).write_text("port = 1\nmax_tokens = 2")
+    job.write([{"prompt": "x"}])
+    assert job.run("--config", config) == 0 and len(job.take()[1][0]["token_ids"]) == 2
+    config.write_text("max_request = 1")
+    assert job.run("--config", config) == 2
+    assert "nearest valid name is 'max_requests'" in capsys.readouterr().err
 
 
 def test_files_as_people_save_them(job):
