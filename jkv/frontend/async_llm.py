@@ -92,8 +92,8 @@ class AsyncLLM(Frontend):
         return self._info()
 
     async def close(self) -> None:
-        """Frees the model. Calls in progress raise `Unavailable`."""
-        await asyncio.to_thread(self._backend.close)
+        """Frees the model. Calls in progress raise `Unavailable`. On a view, it does nothing."""
+        await asyncio.to_thread(self._close)
 
     async def __aenter__(self) -> Self:
         return self

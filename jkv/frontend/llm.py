@@ -80,8 +80,8 @@ class LLM(Frontend):
         return self._info()
 
     def close(self) -> None:
-        """Frees the model. Calls in progress raise `Unavailable`."""
-        self._backend.close()
+        """Frees the model. Calls in progress raise `Unavailable`. On a view, it does nothing."""
+        self._close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import inspect
 import threading
@@ -100,6 +101,21 @@ def test_a_pin_belongs_to_its_owner(llm):
     assert [view.generate(PREFIX, SHORT)[0].cached_tokens for view in (alice, bob, llm)] == [16, 0, 0]
     assert [view.unpin(handle) for view in (bob, llm, alice, alice)] == [False, False, True, False]
     assert llm.stats()["pins"] == 0
+
+
+def test_closing_a_view_leaves_the_engine_running(core):
+    async def use(view):
+        async with view:
+            await view.generate("a", SHORT)
+
+    backend = ThreadBackend(core)
+    with jkv.LLM(backend) as llm:
+        with llm.owned_by("a"):
+            pass
+        assert llm.generate("a", SHORT)
+        asyncio.run(use((shared := jkv.AsyncLLM(backend)).owned_by("a")))
+        assert asyncio.run(shared.generate("a", SHORT))
+    assert core.closed
 
 
 def test_a_pinned_conversation_is_a_prefix_of_its_next_turn(llm, core):
