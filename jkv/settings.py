@@ -20,17 +20,29 @@ class Settings(pydantic.BaseModel):
         try:
             super().__init__(**values)
         except pydantic.ValidationError as error:
-            raise self._error("; ".join(self._explain(item) for item in error.errors()[:5])) from None
+            items = error.errors()[:5]
+            causes = list(map(self._explain, items))
+            if any(item["type"] == "extra_forbidden" and not self._nearest(item) for item in items):
+                causes.append(f"the valid names are {', '.join(type(self).model_fields)}")
+            raise self._error("; ".join(causes)) from None
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
         return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
 
     @classmethod
+    def _nearest(cls, item: Any) -> str | None:
+        return next(
+            iter(difflib.get_close_matches(str(item["loc"][-1])[:60].lower(), cls.model_fields)), None
+        )
+
+    @classmethod
     def _explain(cls, item: Any) -> str:
         where = ".".join(str(part)[:60] for part in item["loc"])
         if item["type"] == "extra_forbidden":
-            nearest = difflib.get_close_matches(where, cls.model_fields, n=1, cutoff=0)
-            return f"unknown setting {where!r}; the nearest valid name is {nearest[0]!r}"
+            nearest = cls._nearest(item)
+            return f"unknown setting {where!r}" + (
+                f"; the nearest valid name is {nearest!r}" if nearest else ""
+            )
         message = item["msg"].removeprefix("Value error, ")
         return f"{where}: {message}" if where else message
