@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import os
 import queue
 import threading
 from collections.abc import Coroutine, Generator, Iterable, Sequence
@@ -15,15 +14,17 @@ from jkv.frontend.requests import as_list
 from jkv.params import SamplingParams
 from jkv.results import Chunk, Result
 from jkv.service.client_async import AsyncClient, Continuation, Params, pairs
+from jkv.service.client_replicas import forked, refuse_if_forked
 from jkv.service.wire import Prompt
 from jkv.text.chat import Message
 
 T = TypeVar("T")
+_starting = threading.Lock()  # or two threads' first calls could each make a loop
 
 
 @functools.cache
-def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since gRPC's poller serves one loop best and threads do not survive a fork."""
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """One for all clients, since gRPC's poller serves one loop best."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="jkv-client", daemon=True).start()
     return loop
@@ -40,7 +41,6 @@ class Client:
     ) -> None:
         """Connects on first use. `api_key` defaults to JKV_API_KEY; `options` are in docs/batch.md."""
         self._client = AsyncClient(servers, api_key=api_key, **options)
-        self._loop = _shared_loop(os.getpid())
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None, *, priority: int = 0
@@ -134,7 +134,8 @@ class Client:
 
     def close(self) -> None:
         """Closes the connections. Calls in progress raise `Unavailable`."""
-        self._wait(self._client.close())
+        if not forked():
+            self._wait(self._client.close())
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +144,12 @@ class Client:
         self.close()
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        if forked():
+            coroutine.close()
+            refuse_if_forked()
+        with _starting:
+            loop = _shared_loop()
+        return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self._start(coroutine)

@@ -44,6 +44,24 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _IMBALANCE, _SLACK = 1.25, 8
 
 
+@functools.cache
+def _grpc_process() -> int:
+    """The process that first made a call. gRPC's threads and connections stay behind in it at a fork."""
+    return os.getpid()
+
+
+def forked() -> bool:
+    return _grpc_process() != os.getpid()
+
+
+def refuse_if_forked() -> None:
+    if forked():
+        raise InvalidConfig(
+            "this process was forked after a client was used, and gRPC does not survive that; "
+            'fork before the first call, or start processes with multiprocessing\'s "spawn"'
+        )
+
+
 class Replica:
     """One server. It is up, and has `info`, from a probe's answer until a call finds it gone."""
 
@@ -105,6 +123,7 @@ class Replicas:
             async with self._place():  # the wait may be long, so see again which are up
                 return await _spill(await self._up(), prefix, lambda to: self.call_on(to, method, request))
 
+        refuse_if_forked()
         async with self._room:
             return await self.retry(attempt)
 
@@ -125,6 +144,7 @@ class Replicas:
                 stack.callback(call.cancel)
                 return call, await call.read(), stack.pop_all()
 
+        refuse_if_forked()
         async with self._room:
             call, first, stack = await self.retry(lambda up: _spill(up, prefix, start))
             with stack:
@@ -132,6 +152,7 @@ class Replicas:
 
     async def retry(self, attempt: Callable[[list[Replica]], Awaitable[T]], on: type[Error] = Error) -> T:
         """Runs `attempt` on the replicas that are up, again and again while its failures may pass."""
+        refuse_if_forked()
         patience, pause = self._retry_seconds, _FIRST_PAUSE
         while True:
             since = time.monotonic()
@@ -150,6 +171,8 @@ class Replicas:
 
     async def close(self) -> None:
         self._closed = True
+        if forked():  # the connections are the parent's
+            return
         for replica in self.all:
             if "channel" in vars(replica):
                 await replica.channel.close()

@@ -218,6 +218,32 @@ assert "jax" not in sys.modules
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=180)
 
 
+def test_a_fork_is_fine_before_the_first_call_and_refused_after(server):
+    script = f"""
+import asyncio, os, signal, jkv
+
+def in_child(call):
+    if not (pid := os.fork()):
+        signal.alarm(60)
+        try:
+            with client:
+                print(call()[0].outputs[0].text, flush=True)
+        except jkv.InvalidConfig as error:
+            print("forked" in str(error), flush=True)
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+client = jkv.Client({server.target!r})
+in_child(lambda: client.generate("say:early;"))
+client.info()
+in_child(lambda: client.generate("say:late;"))
+in_child(lambda: asyncio.run(jkv.AsyncClient({server.target!r}).generate("say:new;")))
+print(client.generate("say:parent;")[0].outputs[0].text)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True, timeout=180)
+    assert printed.split() == ["early", "True", "True", "parent"]
+
+
 def test_mutual_tls_and_api_keys(tmp_path, monkeypatch):
     authority = trustme.CA()
     leaf = authority.issue_cert("127.0.0.1")
