@@ -226,8 +226,10 @@ class Replicas:
                 raise InvalidConfig(f"its model, options or max_model_len differ from those that {first} had")
             replica.info, replica.problem = info, None
             self._freed.set()
+        except InvalidConfig as error:  # a wrong key or model, which waiting does not cure
+            replica.lose(InvalidConfig(f"{replica.address}: {error}"))
         except Error as error:
-            replica.lose(error if error.retryable else InvalidConfig(f"{replica.address}: {error}"))
+            replica.lose(error if error.retryable else Unavailable(f"{replica.address}: {error}"))
         finally:
             replica.probe = None
 

@@ -40,7 +40,6 @@ _CODES: dict[type[Error], grpc.StatusCode] = {
     GenerationError: grpc.StatusCode.INTERNAL,
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()} | {grpc.StatusCode.DEADLINE_EXCEEDED: Unavailable}
-_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 
 def status_code(error: Error) -> grpc.StatusCode:
@@ -51,19 +50,16 @@ def error_from_status(code: grpc.StatusCode, message: str) -> Error:
     # gRPC reports an oversized message with the code of a full queue, but no retry will help.
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
         return InvalidRequest(message)
-    return _ERRORS[code](message) if code in _ERRORS else Error(f"{code.name}: {message}")
+    # What no jkv server sends comes from a proxy or the transport, so another try may get through.
+    if code not in _ERRORS or (code == grpc.StatusCode.INTERNAL and "RST_STREAM" in message):
+        return Unavailable(f"{code.name}: {message}")
+    return _ERRORS[code](message)
 
 
 def error_to_proto(error: Error) -> pb.Error:
     # Clients drop a status whose text is over 8 KiB once escaped.
     text = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
     return pb.Error(code=status_code(error).value[0], message=text, retryable=error.retryable)
-
-
-def error_from_proto(message: pb.Error) -> Error:
-    error = error_from_status(_BY_NUMBER.get(message.code, grpc.StatusCode.UNKNOWN), message.message)
-    error.retryable = message.retryable
-    return error
 
 
 @contextmanager
@@ -79,9 +75,13 @@ def prompt_to_proto(prompt: Prompt) -> pb.Prompt:
         if isinstance(prompt, str):
             return pb.Prompt(text=prompt)
         items: list[Any] = list(prompt)
-        if items and isinstance(items[0], Mapping):
-            return pb.Prompt(chat=pb.Chat(messages=[pb.ChatMessage(**turn) for turn in items]))
-        return pb.Prompt(token_ids=pb.TokenIds(ids=items))
+        if not (items and isinstance(items[0], Mapping)):
+            return pb.Prompt(token_ids=pb.TokenIds(ids=items))
+        chat = pb.Chat(messages=[pb.ChatMessage(**turn) for turn in items])
+    for index, turn in enumerate(items):
+        if turn.get("content") is None:  # on the wire, it would be an empty message
+            raise InvalidRequest(f"messages[{index}] needs text as its content")
+    return pb.Prompt(chat=chat)
 
 
 def few(items: Any, name: str) -> Any:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 import trustme
 
@@ -75,6 +76,8 @@ def test_errors_equal_the_embedded_engines(client, llm):
         (jkv.InvalidRequest, "not a bytes", lambda e: e.generate(b"a")),
         (jkv.InvalidRequest, "priority", lambda e: e.generate("a", priority=2**40)),
         (jkv.InvalidRequest, "chat takes", lambda e: e.chat("a")),
+        (jkv.InvalidRequest, r"messages\[1\] needs text", lambda e: e.chat([*CHAT, {"role": "user"}])),
+        (jkv.InvalidRequest, "needs text", lambda e: e.tokenize([{"role": "user", "content": None}])),
         (jkv.InvalidRequest, "token id -1", lambda e: next(e.stream([-1]))),
         (jkv.GenerationError, "not finite", lambda e: list(e.stream("<fail>"))),
     ):
@@ -130,6 +133,32 @@ def test_a_full_replica_is_passed_over(server):
             for prompt in (f"say:{i};" for i in range(24)):
                 assert client.generate(prompt)[0].outputs == list(client.stream(prompt))[-1].result.outputs
         stream.cancel()
+
+
+@pytest.mark.parametrize(
+    ("method", "code"), [("Generate", "UNKNOWN"), ("GetModelInfo", "UNKNOWN"), ("GetModelInfo", "INTERNAL")]
+)
+def test_a_failing_proxy_is_passed_over(server, method, code):
+    failed = []
+
+    class Proxy(grpc.GenericRpcHandler):
+        def service(self, details):
+            def forward(request, context):
+                if details.method.endswith(method):
+                    failed.append(request)
+                    context.abort(grpc.StatusCode[code], "no upstream")
+                return server.channel.unary_unary(details.method)(request)
+
+            return grpc.unary_unary_rpc_method_handler(forward)
+
+    proxy = grpc.server(ThreadPoolExecutor(2), [Proxy()])
+    address = f"127.0.0.1:{proxy.add_insecure_port('127.0.0.1:0')}"
+    proxy.start()
+    try:
+        with jkv.Client([address, server.target]) as client:
+            assert len(client.generate([f"proxied {i}" for i in range(24)], SHORT)) == 24 and failed
+    finally:
+        proxy.stop(None).wait()
 
 
 def test_closing_ends_calls_in_progress(server, client):

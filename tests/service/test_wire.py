@@ -105,8 +105,14 @@ def test_pieces_join_to_the_result(seed, monkeypatch):
     "kind", [jkv.InvalidRequest, jkv.Overloaded, jkv.Unavailable, jkv.GenerationError, wire.Aborted]
 )
 def test_errors_survive_the_wire(kind):
-    error = wire.error_from_proto(wire.error_to_proto(kind("why")))
-    assert (type(error), str(error), error.retryable) == (kind, "why", kind.retryable)
+    sent = wire.error_to_proto(kind("why"))
+    [code] = (code for code in grpc.StatusCode if code.value[0] == sent.code)
+    error = wire.error_from_status(code, sent.message)
+    assert (type(error), str(error), sent.retryable) == (kind, "why", kind.retryable)
+
+
+def test_a_reset_stream_is_not_taken_for_a_failed_generation():
+    assert wire.error_from_status(grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2").retryable
 
 
 def test_an_oversized_message_is_not_retryable():
