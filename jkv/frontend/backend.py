@@ -4,7 +4,6 @@ import logging
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -42,9 +41,6 @@ class Backend(Protocol):
 
     def stats(self) -> Future[dict[str, Any]]: ...
 
-    def is_live(self, stall_seconds: float) -> bool:
-        """False once the engine has stopped, or while one step has taken longer than this."""
-
     def close(self) -> None: ...
 
 
@@ -70,7 +66,6 @@ class ThreadBackend:
         )
         self._lock = threading.RLock()
         self._stopped: str | None = None
-        self._busy_since: float | None = None
         self._on_events: Callable[[list[Event]], None] = lambda events: None
         self._on_stop: Callable[[Unavailable], None] = lambda error: None
         self._thread = threading.Thread(target=self.run, name="jkv-engine", daemon=True)
@@ -107,10 +102,6 @@ class ThreadBackend:
         except Unavailable as error:
             future.set_exception(error)
         return future
-
-    def is_live(self, stall_seconds: float) -> bool:
-        since = self._busy_since
-        return not self._stopped and (since is None or time.monotonic() - since < stall_seconds)
 
     def close(self) -> None:
         self._stop("the engine is closed")
@@ -157,17 +148,14 @@ class ThreadBackend:
     def _turn(self) -> None:
         core = self._core
         if not core.has_work():
-            self._busy_since = None
             self._execute(*self._commands.get())
         # Only the commands already here, so that a flood of them cannot hold up the step.
         for _ in range(self._commands.qsize()):
             self._execute(*self._commands.get())
-        self._busy_since = time.monotonic()
         if not self._stopped and core.has_work() and (events := core.step()):
             self._on_events(events)
 
     def _execute(self, command: Callable[[Core], Any], future: Future[Any] | None) -> None:
-        self._busy_since = time.monotonic()
         if future is None:
             command(self._core)
             return

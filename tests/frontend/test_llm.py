@@ -2,7 +2,6 @@ import asyncio
 import gc
 import inspect
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -172,11 +171,9 @@ def test_a_failed_request_harms_no_other_call(llm):
 
 @pytest.mark.parametrize("reason", ["closed", "the device is gone"])
 def test_a_stopped_engine_fails_every_caller(core, reason):
-    backend = ThreadBackend(core)
-    llm = jkv.LLM(backend)
+    llm = jkv.LLM(ThreadBackend(core))
     stream = llm.stream("endless")
     next(stream)
-    assert backend.is_live(600)
     calls = [lambda: llm.generate("<die>"), lambda: list(stream), lambda: llm.generate("a"), llm.stats]
     if reason == "closed":
         llm.close()
@@ -184,18 +181,7 @@ def test_a_stopped_engine_fails_every_caller(core, reason):
         with pytest.raises(jkv.Unavailable, match=reason):
             call()
     llm.close()
-    assert core.closed and not backend.is_live(600)
-
-
-def test_a_stalled_engine_is_not_live_but_an_idle_one_is(core):
-    backend, entered, release = ThreadBackend(core), threading.Event(), threading.Event()
-    backend.call(lambda core: (entered.set(), release.wait()))
-    entered.wait()
-    assert not backend.is_live(0)
-    release.set()
-    while not backend.is_live(0):
-        time.sleep(0.001)
-    backend.close()
+    assert core.closed
 
 
 def test_a_dropped_llm_closes_once_its_views_are_gone(core):
