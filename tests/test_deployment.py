@@ -110,8 +110,9 @@ def test_the_image_gets_all_that_the_wheel_needs(parse):
     assert f"EXPOSE {server.port} {server.http_port}\n" in DOCKERFILE
 
 
-def test_the_guides_commands_parse():
-    text = (ROOT / "docs/pods.md").read_text().replace("\\\n", "")
+@pytest.mark.parametrize("page", ["pods.md", "bench.md"])
+def test_the_guides_commands_parse(page):
+    text = (ROOT / "docs" / page).read_text().replace("\\\n", "")
     commands = re.findall("^jkv (.*)", text, re.MULTILINE)
     assert commands
     for argv in (shlex.split(command.split(" > ")[0], comments=True) for command in commands):

@@ -45,7 +45,8 @@ def run(
     server
         HOST:PORT of a jkv server to measure instead. Repeat it for replicas. JKV_API_KEY holds the key.
     url
-        An OpenAI-compatible server to measure instead, such as http://127.0.0.1:8000.
+        An OpenAI-compatible server to measure instead, such as http://127.0.0.1:8000. It is sent
+        JKV_API_KEY, if that is set.
     limits
         The output of `jkv bench kernels --json` on the engine's machine, for the share of its limits.
         Unset: they are measured, if the engine is in this process.
