@@ -73,7 +73,7 @@ class Target:
                 _keep_libtpu_offline()
                 found = topologies.get_topology_desc(self._tpu_slice(), "tpu")
         except RuntimeError as error:
-            hint = "the compilers come with `pip install 'jkv[compile]'`"
+            hint = "for the compilers, run `pip install '.[compile]'` in jkv's checkout"
             raise InvalidConfig(f"cannot compile for {self}: {error} ({hint})") from error
         return list(found.devices[: self.count])
 
