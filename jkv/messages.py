@@ -25,7 +25,7 @@ class EngineInfo:
     device: str
     kernels: dict[str, str]
     options: EngineOptions  # with every default filled in
-    fingerprint: str  # changes with the weights and with options that change the output
+    fingerprint: str  # changes with the weights, the tokenizer and options that change the output
 
 
 @dataclass(frozen=True, slots=True)

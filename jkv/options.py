@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from jkv.settings import Settings
 
@@ -39,11 +39,11 @@ class EngineOptions(Settings):
     """A draft model, or "ngram" to draft from the text so far."""
     num_speculative_tokens: int | None = Field(None, ge=1, le=15)
     """Fix the draft length. Unset: it adapts to acceptance and load."""
-    window: int | None = Field(None, ge=1)
+    window: int | None = Field(None, ge=1, le=2**24)
     """Attend to this many latest tokens only."""
-    sink_tokens: int = Field(0, ge=0)
+    sink_tokens: int = Field(0, ge=0, le=2**24)
     """With a window, also attend to this many first tokens."""
-    stride: int | None = Field(None, ge=2)
+    stride: int | None = Field(None, ge=2, le=2**24)
     """With a window, also attend to every k-th token behind it."""
     host_cache_bytes: ByteSize = ByteSize(0)
     """Host memory for pages evicted from the pool, such as 4GiB."""
@@ -51,12 +51,17 @@ class EngineOptions(Settings):
     """Folder for pages evicted from host memory. It survives a restart."""
     disk_cache_bytes: ByteSize = ByteSize(10 * 2**30)
     """Most bytes kept in disk_cache_dir."""
-    sparse_pages: int | None = Field(None, ge=1)
+    sparse_pages: int | None = Field(None, ge=1, le=2**24)
     """Keep long contexts on the host and attend to this many predicted pages. Approximate."""
     tensor_parallel_size: int = Field(1, ge=1)
     """Devices to shard weights and pages over."""
     kernels: Literal["auto", "reference"] = "auto"
     """reference runs plain JAX in place of every tuned kernel."""
+
+    @field_validator("speculative_model", mode="before")
+    @classmethod
+    def _path_or_name(cls, value: object) -> object:
+        return str(value) if isinstance(value, Path) else value
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:

@@ -2,7 +2,6 @@
 
 import hashlib
 from array import array
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 GONE = -1
@@ -53,7 +52,7 @@ class Lease:
     released: int = 0  # columns between the sinks and this one are GONE
     skipped: int = 0  # tokens that a sparse table leaves out
     fresh: bool = True  # the device has not yet seen this sequence in this row
-    loading: Future | None = None  # pages on their way from disk
+    lookback: int = 1  # the window is kept for a query this far back: a fork computes the last token again
 
     def hash_pages(self, count: int, page_size: int, root: bytes) -> list[bytes]:
         """Keys of at least the first `count` pages. Each covers `root`, the salt and all tokens so far."""

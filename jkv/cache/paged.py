@@ -81,7 +81,7 @@ class PagedCache:
             else:
                 absent[column] = keys[column]
         if absent and self._tiers:
-            fetched = self._tiers.fetch(lease, list(absent.values()))
+            fetched = self._tiers.fetch(list(absent.values()))
             if fetched is None:
                 return None
             found.update(zip(absent, fetched, strict=True))
@@ -116,6 +116,8 @@ class PagedCache:
         for column, data in away.items():
             self._moves.append(Restore(pages[column], data))
             self.pool.publish(pages[column], lease.keys[column])
+        if self._tiers:
+            self._tiers.restored([lease.keys[column] for column in away])
         for tier, _ in hit.found.values():
             self.hit_tokens[tier] += self.page_size
         self._start(lease, row, hit.tokens, pages)
@@ -134,15 +136,18 @@ class PagedCache:
         return True
 
     def _start(self, lease: Lease, row: int, tokens: int, pages: dict[int, int]) -> None:
-        lease.row, lease.fresh, lease.loading = row, True, None
+        lease.row, lease.fresh = row, True
         lease.computed = lease.written = tokens
         lease.released, lease.skipped = self.retention.first_live(tokens), 0
         lease.pages = [GONE] * self.retention.pages(tokens)
         for column, page in pages.items():
             self._assign(lease, column, page)
 
-    def grow(self, lease: Lease, count: int) -> int:
-        """Takes slots of its own for up to `count` more tokens, and says how many it got."""
+    def grow(self, lease: Lease, count: int, spare: int = 0) -> int:
+        """Takes slots of its own for up to `count` more tokens, and says how many it got.
+
+        It adds no page that would leave fewer than `spare`.
+        """
         pages, pool = lease.pages, self.pool
         start = lease.computed - lease.skipped
         if start % self.page_size and pool.refs[pages[-1]] > 1:
@@ -155,7 +160,7 @@ class PagedCache:
         elif start % self.page_size and lease.fresh:
             pool.forget(pages[-1])  # a fork can be left as the only holder of its donor's full page
         while len(pages) * self.page_size < start + count:
-            if not pool.available:
+            if pool.available <= spare:
                 count = len(pages) * self.page_size - start
                 break
             pages.append(GONE)
@@ -179,8 +184,7 @@ class PagedCache:
                 self.pool.publish(lease.pages[column], keys[column])
                 self._coming.pop(keys[column], None)
         if self.retention.window is not None:
-            # One token late, because a fork computes its donor's last token again.
-            while lease.released < self.retention.first_live(tokens - 1):
+            while lease.released < self.retention.first_live(tokens - lease.lookback):
                 self.pool.release(lease.pages[lease.released])
                 lease.pages[lease.released] = GONE
                 lease.released += 1
@@ -195,12 +199,13 @@ class PagedCache:
             self._assign(lease, later, lease.pages[later])
 
     def hold(self, lease: Lease) -> list[int]:
-        """Takes a reference on each full page that a hit on this sequence would need."""
+        """Takes a reference on each full page that the sequence still has."""
         held = []
-        for column in self.retention.live_columns(lease.written - lease.written % self.page_size):
-            self.pool.publish(lease.pages[column], lease.keys[column])
-            held.append(self.pool.index[lease.keys[column]])
-            self.pool.share(held[-1])
+        for page, key in zip(lease.pages[: lease.written // self.page_size], lease.keys, strict=False):
+            if page != GONE:
+                self.pool.publish(page, key)
+                held.append(self.pool.index[key])
+                self.pool.share(held[-1])
         return held
 
     def close(self, lease: Lease, keep: bool = True) -> None:

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from jkv.cache.disk import DiskStore
-from jkv.cache.lease import Lease
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +26,8 @@ class Tiers:
         self._lock = threading.Lock()
         self._host: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._moving: set[bytes] = set()
+        self._loaded: dict[bytes, np.ndarray] = {}  # read from disk, and not yet back in the pool
+        self._loading: Future | None = None
         self._writer = ThreadPoolExecutor(1, "jkv-offload")
         self._reader = ThreadPoolExecutor(1, "jkv-restore")
 
@@ -46,29 +47,36 @@ class Tiers:
         """`read` waits for the device and returns one page for each key."""
         self._writer.submit(self._receive, keys, read)
 
-    def fetch(self, lease: Lease, keys: list[bytes]) -> list[tuple[str, np.ndarray]] | None:
-        """Each page with its tier, or None until all are in memory. Never blocks; ask again."""
-        if lease.loading and not lease.loading.done():
-            return None
-        loaded = lease.loading.result() if lease.loading else {}
+    def fetch(self, keys: list[bytes]) -> list[tuple[str, np.ndarray]] | None:
+        """Each page of a prefix with its tier, or None until all are in memory. Never blocks; ask again.
+
+        One prefix is read from disk at a time, for everyone who wants it.
+        """
+        idle = self._loading is None or self._loading.done()
         with self._lock:
-            found = {key: ("disk", loaded[key]) for key in keys if key in loaded}
-            for key in self._host.keys() & keys:
+            found = {key: ("disk", self._loaded[key]) for key in keys if key in self._loaded}
+            # The end goes first, here and on disk, so that eviction shortens a prefix and does not behead it.
+            for key in filter(self._host.__contains__, reversed(keys)):
                 self._host.move_to_end(key)
                 found[key] = "host", self._host[key]
-            missing = [key for key in keys if key not in found]
+            missing = [key for key in reversed(keys) if key not in found]
             if not missing:
                 return [found[key] for key in keys]
-            if self._moving.isdisjoint(missing):
-                lease.loading = self._load(missing, loaded)
+            if idle and self._moving.isdisjoint(missing):
+                self._loaded = {key: self._loaded[key] for key in keys if key in self._loaded}
+                self._loading = self._reader.submit(self._load, missing)
         return None
 
-    def _load(self, keys: list[bytes], loaded: dict[bytes, np.ndarray]) -> Future:
-        def read() -> dict[bytes, np.ndarray]:
-            pages = {key: self._disk.read(key, self._page_bytes) for key in keys} if self._disk else {}
-            return loaded | {key: data for key, data in pages.items() if data is not None}
+    def restored(self, keys: list[bytes]) -> None:
+        with self._lock:
+            for key in keys:
+                self._loaded.pop(key, None)
 
-        return self._reader.submit(read)
+    def _load(self, keys: list[bytes]) -> None:
+        for key in keys:
+            if self._disk and (data := self._disk.read(key, self._page_bytes)) is not None:
+                with self._lock:
+                    self._loaded[key] = data
 
     def _receive(self, keys: list[bytes], read: Callable[[], np.ndarray]) -> None:
         try:

@@ -101,9 +101,9 @@ class Engine:
             raise InvalidRequest("pinning needs prefix_caching, and cannot be combined with sparse_pages")
         self._pins.check(request)
         self.add(request)
-        self._progress.groups[request.id].on_loaded = lambda lease: self._pins.hold(
-            request.id, lease, seconds
-        )
+        group = self._progress.groups[request.id]
+        group.on_loaded = lambda lease: self._pins.hold(request.id, lease, seconds)
+        group.live[0].lease.lookback = self._cache.page_size  # a hit ends on a page boundary
 
     def unpin(self, request_id: int) -> bool:
         self._pins.expire()
@@ -170,7 +170,7 @@ class Engine:
         preemptions = self._scheduler.preemptions
         if seq := self._scheduler.unblock():
             message = f"this request does not fit the pool while pins hold {self._pins.pages} pages"
-            self._progress.end(seq.group, Overloaded(message))
+            self._progress.cut_short(seq, Overloaded(message))
         elif preemptions == self._scheduler.preemptions and not self._progress.events:
             time.sleep(0.001)  # for a grammar, or for pages from disk
 

@@ -7,6 +7,7 @@ from jkv.engine.drafting import DraftProposer
 from jkv.engine.mover import Mover
 from jkv.engine.sparse import SparseContexts
 from jkv.engine.startup import Loaded, page_root
+from jkv.errors import InvalidConfig
 from jkv.runtime import sizing
 from jkv.runtime.layout import TRANSFERS
 from jkv.scheduling.proposers import NgramProposer, Proposer
@@ -20,12 +21,16 @@ class Parts:
         self._loaded = loaded
         options, program = loaded.options, loaded.device.programs[0]
         self.page_bytes = program.needs.page * program.setup.shards
+        self._root = page_root(loaded) if options.prefix_caching else None
         self.times = StepTimes()
         self.mover = Mover(loaded.device)
         self.tiers: Tiers | None = None
         self.speculator: Speculator | None = None
         self.sparse: SparseContexts | None = None
 
+        for name in ("host_cache_bytes", "disk_cache_bytes"):
+            if 0 < getattr(options, name) < self.page_bytes:
+                raise InvalidConfig(f"{name} is too small to hold one page of {self.page_bytes} bytes")
         if options.host_cache_bytes or options.disk_cache_dir:
             disk = (
                 DiskStore(options.disk_cache_dir, options.disk_cache_bytes)
@@ -59,7 +64,7 @@ class Parts:
             program.layout.rows,
             program.layout.max_len,
             sizing.retention(program.setup.config, loaded.options),
-            page_root(loaded) if loaded.options.prefix_caching else None,
+            self._root,
             tiers,
         )
 

@@ -37,6 +37,14 @@ class Progress:
         for seq in list(group.live):
             self.finish(seq)
 
+    def cut_short(self, seq: Sequence, error: Error) -> None:
+        """Ends a sequence that cannot grow. If the caller has had output, that stands."""
+        if seq.group.reported:
+            self._emit(seq.group, seq.index, [], "length", [], [])
+            self.finish(seq)
+        else:
+            self.end(seq.group, error)
+
     def apply(
         self, works: list[Work], ends: list[int], finite: np.ndarray, scores: list[Scored], draws: list[Drawn]
     ) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
@@ -13,6 +14,7 @@ import jax
 from jkv.engine import calibration
 from jkv.errors import InvalidConfig
 from jkv.models.checkpoint import Checkpoint
+from jkv.models.hub import TEXT_FILES
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
 from jkv.runtime.device import Device
@@ -60,7 +62,8 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
         programs.append(Program(checkpoints[1].config, options, devices, vocab=vocab, drafting=True))
     text = calibration.read_tokens(options, tokenizer, vocab)
     fingerprint = _digest(
-        checkpoints[0].fingerprint(thorough=options.disk_cache_dir is not None),
+        checkpoints[0].fingerprint(thorough=False),
+        [_file_digest(checkpoints[0].folder / name) for name in TEXT_FILES],
         options.model_dump(include=_SHAPING),
         [text, options.max_model_len] if text else None,
     )
@@ -84,7 +87,7 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
         level = logging.WARNING if asked.max_model_len else logging.INFO
         logger.log(level, "The pool holds %d tokens, so that is the longest a sequence can be", max_len)
     logger.info(
-        "Pool: %d pages of %d tokens, %.2f GiB a device",
+        "Pool: %d pages of %d tokens, %.3g GiB a device",
         num_pages,
         options.page_size,
         num_pages * needs.page / 2**30,
@@ -101,12 +104,18 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
 def page_root(loaded: Loaded) -> bytes:
     """What every page's key starts from. Stored bytes also depend on the kernel's layout."""
     program = loaded.device.programs[0]
-    setup = program.setup
-    return _digest(loaded.fingerprint, setup.kernels.attention.name, setup.shards, str(program.page)).encode()
+    layout = program.setup.kernels.attention.name, program.setup.shards
+    shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(program.page)]
+    weights = loaded.checkpoints[0].fingerprint() if loaded.options.disk_cache_dir else None
+    return _digest(loaded.fingerprint, layout, shapes, weights).encode()
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _file_digest(file: Path) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.exists() else None
 
 
 def _devices(count: int) -> list[jax.Device]:

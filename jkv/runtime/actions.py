@@ -69,25 +69,22 @@ def calibrate(setup: Setup, decoder: Decoder, state: State, text: c.Calibrate) -
     return state._replace(layers=decoder(text.tokens, ops, state.layers)[1]), None
 
 
-def _with_buffers(state: State, **changes: Any) -> Outcome:
-    return state._replace(buffers=state.buffers._replace(**changes)), None
-
-
 def update_tables(setup: Setup, decoder: Decoder, state: State, updates: TableUpdates) -> Outcome:
-    return _with_buffers(state, tables=state.buffers.tables.updated(updates))
+    return state._replace(buffers=state.buffers._replace(tables=state.buffers.tables.updated(updates))), None
 
 
 def set_row(setup: Setup, decoder: Decoder, state: State, new: c.SetRow) -> Outcome:
-    return _with_buffers(
-        state,
-        history=state.buffers.history.at[new.row].set(new.tokens, mode="drop"),
-        bias_ids=state.buffers.bias_ids.at[new.row].set(new.bias_ids, mode="drop"),
-        bias_values=state.buffers.bias_values.at[new.row].set(new.bias_values, mode="drop"),
+    history = state.buffers.history.at[new.row].set(new.tokens, mode="drop")
+    shaping = state.shaping._replace(
+        bias_ids=state.shaping.bias_ids.at[new.row].set(new.bias_ids, mode="drop"),
+        bias_values=state.shaping.bias_values.at[new.row].set(new.bias_values, mode="drop"),
     )
+    return state._replace(buffers=state.buffers._replace(history=history), shaping=shaping), None
 
 
 def set_masks(setup: Setup, decoder: Decoder, state: State, new: c.SetMasks) -> Outcome:
-    return _with_buffers(state, masks=state.buffers.masks.at[new.row, new.depth].set(new.bits, mode="drop"))
+    masks = state.shaping.masks.at[new.row, new.depth].set(new.bits, mode="drop")
+    return state._replace(shaping=state.shaping._replace(masks=masks)), None
 
 
 def _edit_pools(state: State, count: jax.Array, edit: Callable[[jax.Array, list[Any]], list[Any]]) -> Outcome:
@@ -147,6 +144,11 @@ ACTIONS: dict[type, Callable[..., Outcome]] = {
     c.WritePages: write_pages,
 }
 
-# Dispatch costs time for every array passed, so a command only gets the layers if it needs them.
-NEEDS_LAYERS = c.StepBatch, c.Calibrate
-NEEDS_PAGES = *NEEDS_LAYERS, c.CopyPages, c.ReadPages, c.WritePages
+RUNS_LAYERS = c.StepBatch, c.Calibrate
+
+
+def narrowed(state: State, command: c.Command) -> State:
+    """Dispatch costs time for every array passed, so the parts that a command leaves alone become None."""
+    moves_pages = isinstance(command, (*RUNS_LAYERS, c.CopyPages, c.ReadPages, c.WritePages))
+    unused: dict[str, Any] = dict.fromkeys(("shaping", "draft_logits") if moves_pages else ("layers",))
+    return state._replace(**unused)

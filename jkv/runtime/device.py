@@ -10,7 +10,7 @@ import numpy as np
 
 from jkv.models.checkpoint import Checkpoint
 from jkv.models.loading import read_params
-from jkv.runtime.actions import NEEDS_LAYERS, NEEDS_PAGES
+from jkv.runtime.actions import RUNS_LAYERS, narrowed
 from jkv.runtime.commands import Command
 from jkv.runtime.program import Program, outside_layers, pack
 from jkv.runtime.state import State
@@ -47,6 +47,7 @@ class Device:
         self.programs = programs
         self.compiles = 0
         self.listener: Listener | None = None  # the other hosts
+        self._draft_logits: jax.Array | None = None
         self._models: list[_Model] = []
         for program, checkpoint in zip(programs, checkpoints, strict=True):
             model = _Model(program, checkpoint, num_pages)
@@ -64,16 +65,17 @@ class Device:
             model.compiled[key] = model.program.lower(command, model.shapes).compile()
             self.compiles += 1
         payload = () if pages is None else (_to_payload(pages, model.program.payload),)
-        params = model.params if isinstance(command, NEEDS_LAYERS) else model.outer_params
-        layers = model.state.layers if isinstance(command, NEEDS_PAGES) else []
-        state = State(layers, model.state.buffers, self._draft_logits)
+        params = model.params if isinstance(command, RUNS_LAYERS) else model.outer_params
+        state = narrowed(model.state._replace(draft_logits=self._draft_logits), command)
         state, result = model.compiled[key](params, state, packed, *payload)
         self._keep(model, state)
         return result
 
     def _keep(self, model: _Model, state: State) -> None:
-        self._draft_logits = state.draft_logits
-        model.state = State(state.layers or model.state.layers, state.buffers, None)
+        old = model.state
+        model.state = State(state.layers or old.layers, state.buffers, state.shaping or old.shaping, None)
+        if state.draft_logits is not None:
+            self._draft_logits = state.draft_logits
 
     def wait(self) -> None:
         jax.block_until_ready([model.state for model in self._models])

@@ -16,7 +16,7 @@ from jkv.ops import cpu
 from jkv.ops.selection import Kernels, choose_kernels
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
-from jkv.runtime.actions import ACTIONS, NEEDS_LAYERS, NEEDS_PAGES
+from jkv.runtime.actions import ACTIONS, RUNS_LAYERS, narrowed
 from jkv.runtime.commands import Command, WritePages
 from jkv.runtime.layout import TRANSFERS
 from jkv.runtime.mesh import MODEL, make_mesh
@@ -102,10 +102,9 @@ class Program:
         leaves, tree = jax.tree.flatten(command)
         ends = np.cumsum([leaf.size for leaf in leaves])
         config, shapes = self.setup.config, self._shapes
-        if not isinstance(command, NEEDS_LAYERS):
+        if not isinstance(command, RUNS_LAYERS):
             config, shapes = dataclasses.replace(config, num_layers=0), outside_layers(shapes)
-        if not isinstance(command, NEEDS_PAGES):
-            state = state._replace(layers=[])
+        state = narrowed(state, command)
         # Calls pass a flat list, because walking a tree on each would cost more than a small step.
         params, param_tree = jax.tree.flatten(shapes)
 

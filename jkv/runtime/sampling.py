@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jkv.runtime.commands import NOT_FINITE, TOP, Controls, Logprobs, Sample, Sampled
 from jkv.runtime.filters import apply_filters
-from jkv.runtime.state import Buffers, Setup, State
+from jkv.runtime.state import Setup, Shaping, State
 from pallas_kernels import noise
 from pallas_kernels.verification.reference import GREEDY, UNSEEDED, Drafts
 
@@ -36,8 +36,8 @@ def sample(
             (each.repetition_penalty != 1) | (each.presence_penalty != 0) | (each.frequency_penalty != 0)
         )
         x = _when(penalized, lambda x: _penalize(x, buffers.history, row, position * penalized, each), logits)
-        x = _when(each.biased > 0, lambda x: _bias(x, buffers, row, each.biased), x)
-        x = _when(masked, lambda x: _mask(x, buffers.masks[row, depth], masked), x)
+        x = _when(each.biased > 0, lambda x: _bias(x, state.shaping, row, each.biased), x)
+        x = _when(masked, lambda x: _mask(x, state.shaping.masks[row, depth], masked), x)
         x /= each.temperature[:, None]
         filtered = (each.top_k > 0) | (each.top_p < 1) | (each.min_p > 0)
         shortlist = setup.platform != "tpu"
@@ -136,9 +136,9 @@ def _penalize(logits: Array, history: Array, row: Array, length: Array, each: Co
     )
 
 
-def _bias(logits: Array, buffers: Buffers, row: Array, biased: Array) -> Array:
-    values = jnp.where(biased[:, None] > 0, buffers.bias_values[row], 0)
-    return logits.at[jnp.arange(len(row))[:, None], buffers.bias_ids[row]].add(values)
+def _bias(logits: Array, shaping: Shaping, row: Array, biased: Array) -> Array:
+    values = jnp.where(biased[:, None] > 0, shaping.bias_values[row], 0)
+    return logits.at[jnp.arange(len(row))[:, None], shaping.bias_ids[row]].add(values)
 
 
 def _mask(logits: Array, words: Array, masked: Array) -> Array:

@@ -155,7 +155,7 @@ def pool_pages(
             f"the model does not fit: each device is {short / _GIB:.2f} GiB short. It may use "
             f"{usable / _GIB:.2f} GiB, and needs {needs.weights / _GIB:.2f} for weights, "
             f"{(needs.buffers + needs.scratch) / _GIB:.2f} for a step and "
-            f"{least * needs.page / _GIB:.2f} for {least} pages. "
+            f"{least * needs.page / _GIB:.2f} for the smallest pool. "
             f"What would make it fit: {_remedies(needs, options, memory, least, short)}"
         )
     return options.num_pages or min((usable - fixed) // needs.page, most)

@@ -62,6 +62,11 @@ class Buffers(NamedTuple):
     tables: PageTables
     history: Int[Array, "rows max_len"]  # feeds sampled tokens back, and is what penalties count
     hidden: Float[Array, "tokens hidden"]
+
+
+class Shaping(NamedTuple):
+    """What only sampling reads."""
+
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float[Array, "rows biases"]
     masks: UInt32[Array, "rows depth words"]
@@ -70,6 +75,7 @@ class Buffers(NamedTuple):
 class State(NamedTuple):
     layers: list[LayerState]
     buffers: Buffers
+    shaping: Shaping
     draft_logits: Float[Array, "rows depth vocab"] | None  # one array, which the two models pass between them
 
 
@@ -90,6 +96,8 @@ def empty_state(setup: Setup, num_pages: int) -> State:
         tables=PageTables(jnp.zeros((layout.rows, -(-layout.columns // 128) * 128), jnp.int32)),
         history=jnp.zeros((layout.rows, layout.max_len), jnp.int32),
         hidden=jnp.zeros((layout.tokens, setup.config.hidden_size), setup.kernels.activation_dtype),
+    )
+    shaping = Shaping(
         bias_ids=jnp.zeros((layout.rows, MAX_LOGIT_BIAS), jnp.int32),
         bias_values=jnp.zeros((layout.rows, MAX_LOGIT_BIAS), jnp.float32),
         masks=jnp.zeros((layout.rows, layout.depths[-1] + 1, layout.mask_words), jnp.uint32),
@@ -97,7 +105,7 @@ def empty_state(setup: Setup, num_pages: int) -> State:
     drafts = (
         jnp.zeros((layout.rows, setup.draft_depth, layout.vocab), jnp.float32) if setup.draft_depth else None
     )
-    return State([layer() for _ in range(layout.layers)], buffers, drafts)
+    return State([layer() for _ in range(layout.layers)], buffers, shaping, drafts)
 
 
 def count_bytes(tree: Any) -> int:

@@ -46,8 +46,11 @@ class Scheduler:
 
     def schedule(self) -> list[Work]:
         works: list[Work] = []
-        self._starved = None
         preemptions = self.preemptions
+        blocked, self._starved = self._starved, None
+        # A later or less urgent request makes way for one that found no room.
+        if blocked and blocked.queued and self.running and blocked.rank[:2] < self.running[-1].rank[:2]:
+            self._preempt(self.running[-1])
         prefills = self._decodes(works)
         budget = self.budget - len(works)
         for seq in prefills:
@@ -92,7 +95,9 @@ class Scheduler:
 
     def _chunk(self, seq: Sequence, budget: int, works: list[Work]) -> int:
         wanted = min(seq.goal - seq.lease.computed, budget, self.most_tokens(seq))
-        count = self.cache.grow(seq.lease, wanted)
+        # Such a prompt can advance on a few pages, so it should not take those that decodes will need.
+        spare = len(self.running) - 1 if self.cache.most_pages and wanted > 1 else 0
+        count = self.cache.grow(seq.lease, wanted, spare)
         if count < wanted:
             self._starved = seq
         if count:

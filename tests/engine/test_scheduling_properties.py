@@ -10,6 +10,7 @@ from jkv import EngineOptions, GenerationError, Overloaded, SamplingParams
 from jkv.cache.lease import GONE
 from jkv.engine.core import Engine
 from jkv.messages import Request
+from tests import tiny
 from tests.engine.simulation import POISON, STOP, SimulatedDevice, next_logprobs, oracle_values
 
 
@@ -91,6 +92,11 @@ class Harness:
             assert isinstance(events[-1].error, Overloaded) and "pins" in str(events[-1].error)
         else:
             expected = self.beams(request) if params.beam_width > 1 else [self.greedy(request)] * params.n
+            for event in events:
+                if event.finish_reason and not event.token_ids and request.max_tokens:  # pins left it no room
+                    assert event.finish_reason == "length" and self.engine._pins.pages + len(self.aborted)
+                    cut = len(self.outputs(request_id)[event.sample])
+                    expected[event.sample] = expected[event.sample][:cut]
             assert self.outputs(request_id) == expected
             assert sum(bool(event.finish_reason) for event in events) == len(expected)
             assert [bool(event.prompt) for event in events] == [True] + [False] * (len(events) - 1)
@@ -286,3 +292,59 @@ def test_pins_outlast_eviction_are_bounded_and_expire(harness, monkeypatch):
     assert cached(h, hit) == 32 and h.engine.stats()["pages_pinned"] == 2
     monkeypatch.setattr("jkv.engine.pins.time.monotonic", lambda: 1e12)
     assert h.engine.stats()["pages_in_use"] == 0 and not h.engine.unpin(pin)
+
+
+def test_the_fingerprint_follows_the_template_but_not_where_pages_are_kept(tmp_path, monkeypatch):
+    folder = tiny.write_model(tmp_path / "model")
+
+    def fingerprint(**options):
+        return Harness(folder, monkeypatch, **options).engine.info.fingerprint
+
+    first = fingerprint()
+    assert fingerprint(disk_cache_dir=tmp_path / "pages") == first != fingerprint(window=8)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert fingerprint() != first
+
+
+@pytest.mark.parametrize(("window", "length"), [(20, 47), (32, 96), (18, 65)])
+def test_a_pin_under_a_window_serves_its_own_prompt_and_longer_ones(harness, window, length):
+    h = harness(num_pages=16, window=window, max_num_batched_tokens=8)
+    pin = h.add(prompt_of(length), 0, pin=True)
+    for more in ([], [1] * 20):
+        h.add(prompt_of(400, 1 + len(more)), 1)
+        h.drain()
+        request = h.add(prompt_of(length) + more, 3)
+        h.drain()
+        h.check(request)
+        assert cached(h, request) == min(length + len(more) - 1, length) // 16 * 16
+    assert h.engine.unpin(pin) and h.engine.stats()["pages_in_use"] == 0
+
+
+def test_output_that_pins_leave_no_room_for_ends_with_length(harness):
+    h = harness(num_pages=8)
+    h.add(prompt_of(32), 0, pin=True)
+    request = h.add([1], 127)
+    h.drain()
+    h.check(request)
+    assert len(h.outputs(request)[0]) == 96
+
+
+@pytest.mark.parametrize("params", [{}, {"beam_width": 2}])
+def test_less_urgent_requests_make_way(harness, params):
+    h = harness(max_num_seqs=3)
+    slow = [h.add([i], 100, priority=9) for i in range(3)]
+    h.step()
+    urgent = h.add([4], 4, priority=-9, **params)
+    for _ in range(25):
+        h.step()
+    h.check(urgent)
+    h.drain()
+    for request in slow:
+        h.check(request)
+
+
+def test_a_windowed_prompt_leaves_pages_for_decodes(harness):
+    h = harness(num_pages=9, window=32, sink_tokens=4)
+    h.add([1], 300), h.add(prompt_of(1500), 1)
+    h.drain()
+    assert h.engine.stats()["preemptions"] == 0

@@ -127,6 +127,8 @@ def test_sparse_pages_run_a_context_larger_than_the_pool_better_than_a_window(ti
         ({"sparse_pages": 4, "num_pages": 8}, "needs a pool of 14 pages"),
         ({"max_model_len": 513}, "exceeds the model's 512 positions"),
         ({"host_cache_bytes": 1, "prefix_caching": False}, "need prefix_caching"),
+        ({"host_cache_bytes": 100}, "too small to hold one page"),
+        ({"window": 8, "sink_tokens": 2**31}, "sink_tokens"),
         ({"tensor_parallel_size": 3}, r"use one of \[1, 2, 4\]"),
         ({"tensor_parallel_size": 64}, "JAX finds"),
     ],

@@ -1,0 +1,41 @@
+import time
+
+import numpy as np
+import pytest
+
+from jkv.cache.disk import DiskStore
+from jkv.cache.tiers import Tiers
+
+KEYS = [bytes([n]) * 32 for n in range(6)]
+
+
+def store(tiers, keys):
+    assert all(map(tiers.expect, keys))
+    tiers.store(keys, lambda: np.array([[key[0]] * 8 for key in keys], np.uint8))
+    tiers.settle()
+
+
+def fetch(tiers, keys):
+    while (found := tiers.fetch(keys)) is None:
+        time.sleep(0.001)
+    return [(tier, int(data[0])) for tier, data in found]
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_eviction_after_a_hit_takes_the_end_of_the_prefix(tmp_path, tier):
+    tiers = Tiers(8, 5 * 8, None) if tier == "host" else Tiers(8, 0, DiskStore(tmp_path, 5 * 20))
+    store(tiers, KEYS[:5])
+    assert fetch(tiers, KEYS[:5]) == [(tier, n) for n in range(5)]
+    store(tiers, KEYS[5:])
+    assert [key in tiers for key in KEYS] == [True] * 4 + [False, True]
+
+
+def test_requests_that_wait_for_one_prefix_share_the_read(tmp_path, monkeypatch):
+    disk, reads = DiskStore(tmp_path, 1000), []
+    tiers, read = Tiers(8, 0, disk), disk.read
+    monkeypatch.setattr(disk, "read", lambda key, size: reads.append(key) or read(key, size))
+    store(tiers, KEYS)
+    for _ in range(32):
+        tiers.fetch(KEYS)
+    fetch(tiers, KEYS)
+    assert sorted(reads) == KEYS
