@@ -97,8 +97,6 @@ class Engine:
                 self._progress.finish(seq)
 
     def pin(self, request: Request, seconds: float) -> None:
-        if not self.info.options.prefix_caching:
-            raise InvalidRequest("pinning needs prefix_caching, and cannot be combined with sparse_pages")
         self._pins.check(request)
         self.add(request)
         group = self._progress.groups[request.id]

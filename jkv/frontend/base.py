@@ -124,7 +124,8 @@ class Frontend:
     def _pin_request(self, prefix: Prompt, seconds: float, cache_salt: str) -> Request:
         options = self._backend.info.options
         if not options.prefix_caching:
-            raise InvalidRequest("pin needs prefix_caching")
+            cause = "cannot be combined with sparse_pages" if options.sparse_pages else "needs prefix_caching"
+            raise InvalidRequest(f"pin {cause}")
         if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_PIN_SECONDS:
             raise InvalidRequest(f"seconds must be above 0 and at most {MAX_PIN_SECONDS}")
         token_ids = self._builder.prompt_ids(prefix, add_generation_prompt=False)
@@ -143,7 +144,7 @@ class Frontend:
         return handle
 
     def _unpin(self, handle: str) -> Future[bool]:
-        pin = self._pins.get(handle)
+        pin = self._pins.get(handle) if isinstance(handle, str) else None
         if pin and pin.owner == self._owner and self._pins.pop(handle, None):
             return self._backend.unpin(pin.request_id)
         unknown: Future[bool] = Future()

@@ -112,6 +112,8 @@ def test_sparse_pages_run_a_context_larger_than_the_pool_better_than_a_window(ti
         assert llm.stats()["pages_in_use"] == 0
         with pytest.raises(jkv.InvalidRequest, match="beam_width cannot be combined with sparse_pages"):
             llm.generate(prompts(3), jkv.SamplingParams(beam_width=2))
+        with pytest.raises(jkv.InvalidRequest, match="pin cannot be combined with sparse_pages"):
+            llm.pin(tokens[:40], 60)
     assert errors[: 21 * 16].max() < 2e-4
     assert errors[400:].mean() < np.abs(masked_logprobs(tiny_llama, tokens, 21 * 16) - exact)[400:].mean()
 
