@@ -165,6 +165,8 @@ def _check(
     for file in config.data:
         if not file.is_file():
             raise InvalidConfig(f"data: {file} is not a file")
+        if not file.stat().st_size:
+            raise InvalidConfig(f"data: {file} is empty")
     if model.folder.resolve() == (config.output_dir / "model").resolve():
         raise InvalidConfig(f"training would overwrite {config.model}; choose another output_dir")
     for each in filter(None, (model, teacher)):

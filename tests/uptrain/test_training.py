@@ -241,6 +241,12 @@ def test_bad_settings_are_refused(config, changes, message):
     assert not config.output_dir.exists()
 
 
+def test_an_empty_file_among_the_data_is_refused(config, tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    with pytest.raises(InvalidConfig, match=r"empty\.jsonl is empty"):
+        run(config.replace(data=[*config.data, tmp_path / "empty.jsonl"]))
+
+
 def test_budget_and_schedule(config):
     config = config.replace(tokens=None, pretraining_tokens=2000 * STEP_TOKENS, learning_rate=1, warmup=0.2)
     assert (config.steps, config.replace(share=0.1).steps) == (100, 200)
