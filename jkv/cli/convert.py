@@ -1,10 +1,9 @@
 """`jkv convert`."""
 
 from pathlib import Path
+from typing import Literal
 
 from jkv.cli.output import print_json
-from jkv.uptrain import convert
-from jkv.uptrain.heads import Method
 
 LOG_LEVEL = "info"
 
@@ -15,7 +14,7 @@ def run(
     /,
     *,
     kv_heads: int,
-    method: Method = "fit",
+    method: Literal["fit", "mean", "first", "random"] = "fit",
     calibration: Path | None = None,
     calibration_tokens: int = 8192,
     eval_text: Path | None = None,
@@ -48,6 +47,8 @@ def run(
     json
         Print the figures as JSON.
     """
+    from jkv.uptrain import convert  # Only now: on import, Orbax sets up logging if nothing has.
+
     report = convert(
         model,
         out,

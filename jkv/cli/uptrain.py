@@ -3,9 +3,7 @@
 import collections
 from pathlib import Path
 
-from jkv import uptrain
 from jkv.cli.output import print_json
-from jkv.engine.hosts import Hosts
 from jkv.errors import InvalidConfig
 from jkv.userfiles import read_toml
 
@@ -42,6 +40,9 @@ def run(
     json
         Print the outcome as JSON.
     """
+    from jkv import uptrain  # Only now: on import, Orbax sets up logging if nothing has.
+    from jkv.engine.hosts import Hosts
+
     if step is not None and not export:
         raise InvalidConfig("--step needs --export")
     values = read_toml(config)

@@ -95,10 +95,12 @@ class TrainConfig(Settings):
 
     @property
     def tokens_per_step(self) -> int:
+        """Over all devices and accumulated passes."""
         return self.sequence_length * self.batch_size * self.accumulation
 
     @property
     def steps(self) -> int:
+        """The budget in steps."""
         budget = self.tokens or round(self.share * (self.pretraining_tokens or 0))
         return max(1, -(-budget // self.tokens_per_step))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import itertools
 import json
 import logging
@@ -17,7 +18,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoint import read_config, storage_errors
+from jkv.models.checkpoint import Checkpoint, read_config, storage_errors
 from jkv.models.config import ModelConfig, param_specs
 from jkv.models.families import config_to_dict
 from jkv.models.hub import TEXT_FILES
@@ -30,10 +31,13 @@ logger = logging.getLogger(__name__)
 
 VERSION = 1
 
+Inputs = dict[str, str]
+"""Digests of the files that a run started from."""
+
 # The saved state and data position mean nothing under another value of these.
 _FIXED = (
-    *("model", "from_scratch", "tokenizer", "data", "data_bytes", "text_field", "seed"),
-    *("sequence_length", "batch_size", "accumulation", "trainable", "optimizer"),
+    *("model", "from_scratch", "tokenizer", "data", "text_field", "seed"),
+    *("sequence_length", "batch_size", "accumulation", "trainable", "optimizer", "teacher"),
 )
 
 
@@ -50,9 +54,10 @@ class Run:
     def opened(self, *, training: bool) -> Iterator[None]:
         with storage_errors(self.folder), contextlib.ExitStack() as stack:
             if training:
+                self._check_ownership()
                 self.folder.mkdir(parents=True, exist_ok=True)
                 if self._writes:
-                    self._lock(stack.enter_context((self.folder / "lock").open("w")))
+                    self._lock(stack.enter_context((self.folder / "lock").open("a")))
             elif not (self.folder / "checkpoints").is_dir():
                 raise InvalidConfig(f"{self.folder} holds no training run")
             options = ocp.CheckpointManagerOptions(
@@ -66,9 +71,18 @@ class Run:
     def steps(self) -> list[int]:
         return sorted(self._manager.all_steps())
 
-    def begin(self, config: TrainConfig, model: ModelConfig, text_files: Path, dtype: str) -> None:
+    def begin(
+        self, config: TrainConfig, inputs: Inputs, model: ModelConfig, text_files: Path, dtype: str
+    ) -> None:
         """Keeps all that an export needs, so that it does not depend on the original model."""
         if self._writes:
+            description = {
+                "version": VERSION,
+                "dtype": dtype,
+                "settings": _settings(config),
+                "inputs": inputs,
+            }
+            (self.folder / "run.json").write_text(json.dumps(description, indent=2) + "\n")
             self.source.mkdir(exist_ok=True)
             (self.source / "config.json").write_text(json.dumps(config_to_dict(model)))
             for name in TEXT_FILES:
@@ -76,18 +90,23 @@ class Run:
                 if (text_files / name).exists():
                     (self.source / name).write_bytes((text_files / name).read_bytes())
             self._metrics.write_text("")
-            description = {"version": VERSION, "dtype": dtype, "settings": _settings(config)}
-            (self.folder / "run.json").write_text(json.dumps(description, indent=2) + "\n")
 
-    def resume(self, config: TrainConfig, like: State) -> tuple[int, State, Position]:
+    def resume(self, config: TrainConfig, inputs: Inputs, like: State) -> tuple[int, State, Position]:
         """The latest checkpoint, laid out as `like` says, whatever mesh saved it."""
-        step, before = self.steps()[-1], self._description()["settings"]
+        step, description = self.steps()[-1], self._description()
+        before = description["settings"]
         for name, value in _settings(config).items():
             if name in before and before[name] != value:
                 change = f"{self.folder} was started with {name} = {before[name]!r}, not {value!r}"
                 if name in _FIXED:
                     raise InvalidConfig(f"{change}. Change that back, or choose another output_dir")
                 logger.warning("%s; the new value applies after step %d", change, step)
+        for name, digest in inputs.items():
+            if description["inputs"].get(name, digest) != digest:
+                raise InvalidConfig(
+                    f"the {name} has changed since {self.folder} was started. "
+                    "Restore it, or choose another output_dir"
+                )
         if step > config.steps:
             raise InvalidConfig(f"{self.folder} is at step {step}, past the budget's {config.steps} steps")
         items = {
@@ -122,11 +141,11 @@ class Run:
             raise InvalidConfig(f"{self.folder} has no checkpoint {which}")
         dtype, model = self._description()["dtype"], read_config(self.source / "config.json")
         on_host = {spec.name: ocp.RestoreArgs(restore_type=np.ndarray) for spec in param_specs(model)}
-        params = self._restore(step or steps[-1], params=ocp.args.PyTreeRestore(restore_args=on_host))[
-            "params"
-        ]
+        saved = self._restore(step or steps[-1], params=ocp.args.PyTreeRestore(restore_args=on_host))
         if self._writes:
-            save_checkpoint(out, model, params, text_files=self.source, dtype=dtype, overwrite=overwrite)
+            save_checkpoint(
+                out, model, saved["params"], text_files=self.source, dtype=dtype, overwrite=overwrite
+            )
 
     def _restore(self, step: int, **items: Any) -> Any:
         try:
@@ -150,6 +169,15 @@ class Run:
             )
         return description
 
+    def _check_ownership(self) -> None:
+        """A run overwrites these names, so they must be its own."""
+        if (self.folder / "run.json").exists():
+            self._description()
+            return
+        for pattern in ("source", "model", "metrics.jsonl", "checkpoints/*"):
+            if found := next(self.folder.glob(pattern), None):
+                raise InvalidConfig(f"training would overwrite {found}; choose another output_dir")
+
     def _lock(self, file: Any) -> None:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -167,5 +195,20 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, step: in
 
 
 def _settings(config: TrainConfig) -> dict[str, Any]:
-    sizes = [file.stat().st_size for file in config.data]
-    return config.model_dump(mode="json", exclude={"output_dir"}) | {"data_bytes": sizes}
+    return config.model_dump(mode="json", exclude={"output_dir"})
+
+
+def digest_inputs(config: TrainConfig, model: Checkpoint, teacher: Checkpoint | None) -> Inputs:
+    """Large files are sampled: enough to notice that one was made again, and quick on a large corpus."""
+    data = hashlib.sha256()
+    for path in config.data:
+        size = path.stat().st_size
+        data.update(size.to_bytes(8))
+        with storage_errors(path), path.open("rb") as file:
+            for offset in range(0, size, max(size // 64, 2**16)):
+                file.seek(offset)
+                data.update(file.read(2**16))
+    models = {"model": model, "teacher": teacher}
+    return {name: each.fingerprint(thorough=False) for name, each in models.items() if each} | {
+        "data": data.hexdigest()
+    }

@@ -23,7 +23,7 @@ from jkv.runtime.mesh import make_mesh
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain.config import TrainConfig
 from jkv.uptrain.data import Corpus, Position, Sequences
-from jkv.uptrain.runs import Run
+from jkv.uptrain.runs import Run, digest_inputs
 from jkv.uptrain.step import Params, Program, Rates, State
 
 logger = logging.getLogger(__name__)
@@ -59,17 +59,17 @@ def train(
         teacher.config if teacher else None,
         make_mesh(devices, config.tensor_parallel_size),
     )
-    run = Run(config.output_dir)
+    run, inputs = Run(config.output_dir), digest_inputs(config, model, teacher)
     with run.opened(training=True):
         if run.steps():
-            done, state, position = run.resume(config, program.abstract_state())
+            done, state, position = run.resume(config, inputs, program.abstract_state())
             logger.info("Resuming after step %d of %d", done, config.steps)
         else:
             arrays = (
                 random_params(model.config, seed=config.seed) if config.from_scratch else read_params(model)
             )
             params, dtype = _place(arrays, program.abstract_state().params)
-            run.begin(config, model.config, tokenizer.folder, dtype)
+            run.begin(config, inputs, model.config, tokenizer.folder, dtype)
             done, state, position = 0, program.start(params), Position()
         guide = _place(read_params(teacher), program.abstract_teacher())[0] if teacher else {}
         sequences = Sequences(corpus, config.sequence_length + 1, config.seed, position)
@@ -167,8 +167,12 @@ def _check(
             raise InvalidConfig(f"data: {file} is not a file")
         if not file.stat().st_size:
             raise InvalidConfig(f"data: {file} is empty")
-    if model.folder.resolve() == (config.output_dir / "model").resolve():
-        raise InvalidConfig(f"training would overwrite {config.model}; choose another output_dir")
+    written = [
+        (config.output_dir.expanduser() / name).resolve() for name in ("source", "model", "checkpoints")
+    ]
+    for read in (model.folder, (teacher or model).folder, tokenizer.folder, *config.data):
+        if any(map(read.resolve().is_relative_to, written)):
+            raise InvalidConfig(f"training would overwrite {read}; choose another output_dir")
     for each in filter(None, (model, teacher)):
         if config.sequence_length > (limit := each.config.max_positions):
             raise InvalidConfig(f"sequence_length is {config.sequence_length}, but {each.name} takes {limit}")

@@ -150,7 +150,7 @@ def test_two_hosts_resume_from_one_and_match_it(reference, finished):
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0], outputs
     assert json.loads(outputs[0][0].splitlines()[-1])["metrics"]["step"] == 6
-    assert "step 6 of 6, loss" in outputs[0][1]
+    assert " INFO jkv.uptrain.training: step 6 of 6, loss" in outputs[0][1]
     assert_same_training(finished, reference)
 
 
@@ -239,6 +239,31 @@ def test_bad_settings_are_refused(config, changes, message):
     with pytest.raises(InvalidConfig, match=message):
         run(config.replace(**changes), devices=2)
     assert not config.output_dir.exists()
+
+
+@pytest.mark.parametrize("name", ["source", "model"])
+def test_training_overwrites_nothing_but_its_own(reference, config, name):
+    inside = shutil.copytree(config.model, config.output_dir / name)
+    with pytest.raises(InvalidConfig, match="would overwrite"):
+        run(config)
+    shutil.copy(reference.output_dir / "run.json", config.output_dir)
+    for role in ("model", "teacher", "tokenizer"):
+        with pytest.raises(InvalidConfig, match="would overwrite"):
+            run(config.replace(**{role: inside}))
+    assert Tokenizer(inside).has_text
+
+
+def test_inputs_that_changed_in_place_are_not_resumed(config, tmp_path):
+    model, data = shutil.copytree(config.model, tmp_path / "start"), tmp_path / "text.txt"
+    data.write_text("abc" * 20)
+    config = config.replace(model=model, data=data, tokens=1)
+    run(config)
+    data.write_text("cba" * 20)
+    with pytest.raises(InvalidConfig, match="the data has changed"):
+        run(config)
+    tiny.write_model(model, seed=1, num_hidden_layers=1)
+    with pytest.raises(InvalidConfig, match="the model has changed"):
+        run(config)
 
 
 def test_an_empty_file_among_the_data_is_refused(config, tmp_path):
