@@ -16,7 +16,7 @@ environment() {
     stamp=$venv/.installed-$({ echo "$extras"; cat "$root/pyproject.toml" ${JKV_CONSTRAINTS:+"$JKV_CONSTRAINTS"}; } | cksum | cut -d' ' -f1)
     if [ ! -e "$stamp" ]; then
         echo "Installing jkv${extras:+[$extras]}; the first time takes a minute or two" >&2
-        "$venv/bin/pip" install --quiet ${JKV_CONSTRAINTS:+-c "$JKV_CONSTRAINTS"} -e "$root${extras:+[$extras]}" >&2
+        "$venv/bin/pip" install -qq ${JKV_CONSTRAINTS:+-c "$JKV_CONSTRAINTS"} -e "$root${extras:+[$extras]}" >&2
         touch "$stamp"
     fi
     export PATH=$venv/bin:$PATH

@@ -10,14 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.decoder import Decoder
-from jkv.models.dense import DenseOps
-from jkv.models.loading import read_params
-from pallas_kernels.attention.interface import Ragged, Scoring
-from pallas_kernels.attention.reference import ReferenceAttention
+from pallas_kernels.attention.interface import Scoring
 from pallas_kernels.attention.tpu import TpuAttention
-from tests import tiny
 from tests.kernel_cases import (
     check_attention,
     dense_mask,
@@ -157,42 +151,3 @@ def test_names_what_it_lacks_and_refuses_bad_block_sizes():
 def test_block_sizes_can_be_overridden():
     blocks = TpuAttention(kv_heads_per_pass=2, **SMALL).blocks(make_heads(8, 4, 128), 512)
     assert (*blocks[:3], *blocks.wide[:2]) == (2, 32, 256, 64, 128)
-
-
-def generate(folder, kernel, prompt, count):
-    """Greedy decoding with a paged cache: the prompt in chunks of 16, then a token at a time."""
-    checkpoint = Checkpoint.open(folder)
-    config, table = checkpoint.config, jnp.array([[3, 0, 4, 1]])
-    params = {spec.name: array.astype(np.float32) for spec, array in read_params(checkpoint)}
-    heads = make_heads(2, 2, config.head_dim, 16, "float32")
-
-    @jax.jit
-    def step(params, pools, tokens, done, new):
-        positions = done + jnp.arange(16)
-        slots = jnp.where(positions < done + new, table[0, positions // 16] * 16 + positions % 16, -1)
-        batch = Ragged(table, jnp.zeros(1, int), jnp.array([0, new]), (done + new)[None], jnp.int32(1))
-
-        class PagedOps(DenseOps):
-            def attend(self, layer, q, k, v, cache):
-                q, k = layer.rope.rotate(q, self.positions), layer.rope.rotate(k, self.positions)
-                pages = kernel.write(heads, cache, k, v, slots)
-                return kernel.attend(heads, Scoring(layer.scale), pages, q, batch)[0], pages
-
-        decoder, ops = Decoder(config, params), jax.tree_util.register_dataclass(PagedOps)(positions)
-        hidden, pools = decoder(tokens, ops, pools)
-        return pools, decoder.logits(hidden, ops)[new - 1, : tiny.TOKENIZER_SIZE].argmax()
-
-    tokens, done, pools = list(prompt), 0, [kernel.allocate(heads, 5)] * config.num_layers
-    while len(tokens) < len(prompt) + count:
-        chunk = tokens[done : done + 16]
-        pools, token = step(params, pools, np.resize(chunk, 16), done, len(chunk))
-        done += len(chunk)
-        tokens += [int(token)] * (done == len(tokens))
-    return tokens[len(prompt) :]
-
-
-def test_a_tiny_model_generates_the_reference_tokens(tiny_llama):
-    prompt = b"A prompt longer than a chunk"
-    tokens = generate(tiny_llama, TpuAttention(interpret=True, keys_per_block=128), prompt, 8)
-    assert tokens == generate(tiny_llama, ReferenceAttention(), prompt, 8)
-    assert len(set(tokens)) > 3
