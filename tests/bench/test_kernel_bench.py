@@ -98,6 +98,8 @@ try:
 finally:
     import jkv.ops.cpu, pallas_kernels.attention.tpu, pallas_kernels.attention.gpu
 """
+    if jax.__version_info__ < (0, 11):  # its own Mosaic GPU imports absl
+        script = script.replace(" absl", "")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 2 and "5 heads must share 3 KV heads" in done.stderr, done.stderr
 
