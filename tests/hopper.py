@@ -71,7 +71,10 @@ def watch(monkeypatch):
 
 
 def compile_for_h100(monkeypatch, capfd, function, *shapes, kernel, **jit_options):
-    """Compiles under `shard_map`, as the engine does, and asserts that the assembler had no complaint."""
+    """Compiles under `shard_map`, as the engine does, and asserts that the assembler had no complaint.
+
+    The assembler sees a kernel once in a process, so give shapes that no other test compiles.
+    """
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     mesh = jax.sharding.Mesh(np.array(parse_target("h100").devices()), ("x",))
     everywhere = jax.NamedSharding(mesh, jax.P())

@@ -66,7 +66,7 @@ def test_shapes_and_rows_agree_with_pack():
         (1, (4096, 14336), jnp.bfloat16),
         (32, (1024, 4096), jnp.bfloat16),
         (64, (50257, 4544), jnp.float32),
-        (128, (4096, 4096), jnp.bfloat16),
+        (128, (5120, 5120), jnp.bfloat16),
         (2048, (14336, 4096), jnp.bfloat16),
     ],
 )

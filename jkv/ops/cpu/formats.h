@@ -28,7 +28,10 @@ INLINE Floats decode(Format f, Words words, int i) {
   return with_sign(lesser(normal, 2.f * normal - 0x1p-6f), top);  // the lesser one where it is subnormal
 }
 
-// Field i of each half of each word, for the integer formats.
+// Whether weights of this format are multiplied two inputs at a time.
+constexpr bool paired(Format f) { return f == kBfloat16 ? kHasBfloat16Pairs : scaled(f) && kHasIntegerPairs; }
+
+// Field i of each half of each word, for the paired formats.
 INLINE Shorts decode_pair(Format f, Words words, int i) {
   return (Shorts)words << (16 - bits(f) * (i + 1)) >> (16 - bits(f));
 }

@@ -6,7 +6,7 @@
 namespace {
 
 constexpr long kBlockBytes = 256 << 10;  // of activations, to stay in the level 2 cache
-constexpr long kWordsAhead = 192;
+constexpr long kWordsAhead = 384;
 
 struct Matrix {
   Format format;
@@ -24,7 +24,7 @@ struct Matrix {
   const Word* scales(long index) const { return panel(index) + depth * kPanel; }
 };
 
-// The rows to multiply: float32, or pairs of 16-bit integers with a scale for each row.
+// The rows to multiply: float32, or pairs of 16-bit numbers with a scale for each row.
 struct Input {
   const Word* words;
   long stride;
@@ -37,11 +37,7 @@ float to_pairs(const float* x, long inputs, Word* pairs) {
   constexpr int Pairs = per_word(F) / 2;
   Floats peak = {}, total = {};
   for (long i = 0; i < inputs; i += kLanes) {
-    Floats v = {};
-    if (i + kLanes <= inputs)
-      v = load(x + i);
-    else
-      memcpy(&v, x + i, (inputs - i) * sizeof(float));
+    const Floats v = load_some(x + i, inputs - i);
     peak = greater(peak, magnitude(v)), total += magnitude(v);
   }
   // The second bound keeps sums of products with int8 codes inside 32 bits, and passes NaN on.
@@ -51,6 +47,17 @@ float to_pairs(const float* x, long inputs, Word* pairs) {
   for (long i = 0; i < inputs / 2; i += Pairs)
     UNROLLED (int j = 0; j < Pairs; j++) pairs[i + j] = code(x[2 * i + j]) | code(x[2 * i + j + Pairs]) << 16;
   return scale;
+}
+
+// Rounds as a TPU or GPU does before each product.
+template <>
+float to_pairs<kBfloat16>(const float* x, long inputs, Word* pairs) {
+  typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+  for (long i = 0; i < inputs; i += kLanes) {
+    const Halves codes = __builtin_convertvector(encode(kBfloat16, load_some(x + i, inputs - i)), Halves);
+    store_some(reinterpret_cast<uint16_t*>(pairs) + i, codes, inputs - i);
+  }
+  return 1;
 }
 
 // Rows `begin` to `end` of x times `span` panels from `first` on.
@@ -83,10 +90,7 @@ void multiply_panels(const Input& x, long begin, long end, const Matrix& matrix,
         Floats y = load(sums[r] + c);
         if (matrix.format == kInt8) y *= load(matrix.scales(first + c / kPanel) + c % kPanel);
         if (x.scales) y *= x.scales[begin + row + r];
-        if (c + kLanes <= columns)
-          store(to + c, y);
-        else
-          memcpy(to + c, &y, (columns - c) * sizeof(float));
+        store_some(to + c, y, columns - c);
       }
     }
   });
@@ -104,14 +108,15 @@ void linear(Call call) {
   if (live == 0) return;
 
   Input x = {call.in(0).as<Word>(), inputs, nullptr};
-  if (kHasPairProducts && scaled(format)) {
+  if (paired(format)) {
     thread_local Scratch scratch;
     Word* pairs = scratch.get<Word>(live * (inputs / 2 + 1));
     float* scales = reinterpret_cast<float*>(pairs + live * inputs / 2);
+    const auto round = format == kBfloat16 ? to_pairs<kBfloat16>
+                       : format == kInt8   ? to_pairs<kInt8>
+                                           : to_pairs<kGroupedInt4>;
     parallel_for(live, [&](long row) {
-      scales[row] =
-          (format == kInt8 ? to_pairs<kInt8> : to_pairs<kGroupedInt4>)(call.in(0).as<float>() + row * inputs,
-                                                                       inputs, pairs + row * inputs / 2);
+      scales[row] = round(call.in(0).as<float>() + row * inputs, inputs, pairs + row * inputs / 2);
     });
     x = {pairs, inputs / 2, scales};
   }

@@ -47,6 +47,21 @@ template <class V>
 INLINE void store(void* to, V v) {
   memcpy(to, &v, sizeof v);
 }
+// The first `count` lanes, or all if there are fewer. Other lanes load as 0.
+INLINE Floats load_some(const float* from, long count) {
+  if (count >= kLanes) return load(from);
+  Floats v = {};
+  memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+template <class T, class V>
+INLINE void store_some(T* to, V v, long count) {
+  count >= kLanes ? store(to, v) : (void)memcpy(to, &v, count * sizeof(T));
+}
+
+// Into the level 2 cache. Prefetching a stream into level 1 ties up the slots that loads need.
+INLINE void fetch_ahead(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 
 // sum += a * b. With only 16 registers, a compiler that is free to reorder a tile's updates spills the sums.
@@ -60,16 +75,31 @@ INLINE void accumulate(Floats& sum, Floats a, float b) {
 
 // sum += the dot product of each lane's two 16-bit numbers with those of `pair`: twice the work of an FMA.
 #if defined(__AVX2__)
-constexpr bool kHasPairProducts = true;
+constexpr bool kHasIntegerPairs = true;
 INLINE void accumulate(Ints& sum, Shorts a, Word pair) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(Words{} + pair));
+#else
   Ints product;
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
                : "+v"(sum), "=&v"(product)
                : "v"(a), "v"(Words{} + pair));
+#endif
 }
 #else
-constexpr bool kHasPairProducts = false;
+constexpr bool kHasIntegerPairs = false;
 void accumulate(Ints& sum, Shorts a, Word pair);
+#endif
+
+// The same for bfloat16. Intel's cores, known here by their AMX, run it no faster than two FMAs.
+#if defined(__AVX512BF16__) && !defined(__AMX_TILE__)
+constexpr bool kHasBfloat16Pairs = true;
+INLINE void accumulate(Floats& sum, Shorts a, Word pair) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(Words{} + pair));
+}
+#else
+constexpr bool kHasBfloat16Pairs = false;
+void accumulate(Floats& sum, Shorts a, Word pair);
 #endif
 
 // Byte i of each word in the top byte, with zeros below it.

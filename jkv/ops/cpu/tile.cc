@@ -1,5 +1,7 @@
 #include "tile.h"
 
+#include <type_traits>
+
 namespace {
 
 constexpr int kPerPanel = kPanel / kLanes;
@@ -31,7 +33,7 @@ INLINE long column_offset(const Tile& tile, int c) {
 
 template <int Panels>
 INLINE void prefetch(const Tile& tile, const char*& ahead) {
-  UNROLLED (int p = 0; p < Panels; p++) __builtin_prefetch(ahead + tile.offsets[p] * sizeof(Word));
+  UNROLLED (int p = 0; p < Panels; p++) fetch_ahead(ahead + tile.offsets[p] * sizeof(Word));
   ahead += tile.ahead_step;
 }
 
@@ -74,7 +76,7 @@ APART void pair_tile(const Tile& given) {
   const char* ahead = reinterpret_cast<const char*>(tile.segments->ahead);
   const long group_words = (F == kGroupedInt4 ? kGroup / per_word(F) : tile.depth) * kPanel;
   for (long group = 0; words < end; group++) {
-    Ints sums[Rows][Columns] = {};
+    std::conditional_t<F == kBfloat16, Floats, Ints> sums[Rows][Columns] = {};
     for (const Word* group_end = words + group_words; words < group_end; words += kPanel) {
       prefetch<Panels>(tile, ahead);
       UNROLLED (int i = 0; i < Pairs; i++) {
@@ -99,7 +101,7 @@ INLINE void dispatch(int rows, const Tile& tile) {
     if (rows < Rows) return dispatch<F, Pairs, Rows - 1>(rows, tile);
   if constexpr (!Pairs)
     float_tile<F, Rows>(tile);
-  else if constexpr (kHasPairProducts)
+  else if constexpr (paired(F))
     pair_tile<F, Rows>(tile);
 }
 
@@ -118,10 +120,11 @@ void multiply(Format format, int rows, const Tile& tile) {
     case kInt4:
       return dispatch<kInt4, false>(rows, tile);
     case kGroupedInt4:
-      if constexpr (!kHasPairProducts) dispatch<kGroupedInt4, false>(rows, tile);
+      if constexpr (!paired(kGroupedInt4)) dispatch<kGroupedInt4, false>(rows, tile);
   }
 }
 
 void multiply_pairs(Format format, int rows, const Tile& tile) {
+  if (format == kBfloat16) return dispatch<kBfloat16, true>(rows, tile);
   format == kInt8 ? dispatch<kInt8, true>(rows, tile) : dispatch<kGroupedInt4, true>(rows, tile);
 }

@@ -31,8 +31,8 @@ struct Tile {
 
 void multiply(Format format, int rows, const Tile& tile);
 
-// The same for int8 or grouped int4 weights in one segment, where x holds pairs of 16-bit integers in the
-// order of decode_pair. Needs kHasPairProducts.
+// The same for paired weights in one segment, where x holds pairs in the order of decode_pair: of bfloat16
+// for bfloat16 weights, and otherwise of 16-bit integers.
 void multiply_pairs(Format format, int rows, const Tile& tile);
 
 // Calls body(first, count) on the fewest tiles that cover the rows, all of about one size.

@@ -97,10 +97,11 @@ def test_a_bad_thread_count_is_refused(value, monkeypatch):
 
 @pytest.mark.compile
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
-def test_the_portable_code_with_many_threads():
+@pytest.mark.parametrize("flags", ["-march=x86-64", "-mno-avx512f"])
+def test_narrower_instruction_sets_with_many_threads(flags):
     """SSE2 takes the paths that NEON does: four lanes, and no 16-bit products."""
     tests = [os.path.join(os.path.dirname(__file__), f"test_{name}.py") for name in ("linear", "attention")]
-    env = os.environ | {"CXXFLAGS": "-march=x86-64", "JKV_NUM_THREADS": "5"}
+    env = os.environ | {"CXXFLAGS": flags, "JKV_NUM_THREADS": "5"}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *tests], env=env, capture_output=True, text=True
     )
@@ -111,5 +112,5 @@ def test_the_portable_code_with_many_threads():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
 def test_avx512_compiles(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CXXFLAGS", "-march=skylake-avx512")
+    monkeypatch.setenv("CXXFLAGS", "-march=cooperlake")
     assert build.build().stat().st_size

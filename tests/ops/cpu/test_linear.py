@@ -30,21 +30,31 @@ def stored(matrix, weight_format):
 def test_products_equal_numpy_at_every_tile_size_and_ignore_padding(weight_format, tokens, inputs):
     matrices = [normal(outputs, outputs, inputs) * inputs**-0.5 for outputs in (5, 64, 91)]
     weights = [kernel.pack(matrix, weight_format) for matrix in matrices]
-    expected = [normal(0, tokens, inputs) @ stored(matrix, weight_format).T for matrix in matrices]
+    given = normal(0, tokens, inputs)
+    if weight_format == "bfloat16":  # so that it does not matter whether the processor rounds them
+        given = stored(given, "bfloat16").astype(np.float32)
+    expected = [given @ stored(matrix, weight_format).T for matrix in matrices]
     apply = jax.jit(kernel.apply)
     atol = 3e-4 if weight_format.startswith("int") else 2e-5  # these round activations to 16 bits
     for live in [*range(9), 23, tokens - 1, tokens]:
-        x = normal(0, tokens, inputs)
+        x = given.copy()
         x[live:] = np.nan
         for got, want in zip(map(np.asarray, apply(x, weights, live)), expected, strict=True):
             np.testing.assert_allclose(got[:live], want[:live], atol=atol, rtol=0)
             assert np.isfinite(got).all()
 
 
+def test_activations_are_kept_or_rounded_to_the_nearest_bfloat16_alike_in_every_batch():
+    x, identity = normal(0, 20, 70), kernel.pack(np.eye(70, dtype=np.float32), "bfloat16")
+    together = np.asarray(kernel.logits(x, identity, 20))
+    assert np.array_equal(together, x) or np.array_equal(together, stored(x, "bfloat16"))
+    np.testing.assert_array_equal(kernel.logits(x[:1], identity, 1), together[:1])
+
+
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_extreme_rows_neither_overflow_nor_touch_their_batch_mates(weight_format):
     matrix = np.ones((16, 8192), np.float32)
-    x = np.array([1, -1e20, 1e-20, 0, np.nan, np.inf, 1], np.float32)[:, None] * matrix[0]
+    x = np.array([1, -(2.0**66), 2.0**-66, 0, np.nan, np.inf, 1], np.float32)[:, None] * matrix[0]
     got = np.asarray(kernel.logits(x, kernel.pack(matrix, weight_format), 7))
     sound = [0, 1, 2, 3, 6]
     np.testing.assert_allclose(got[sound], x[sound] @ stored(matrix, weight_format).T, rtol=1e-3)
