@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jkv.bench.kernel_work import CONTIGUOUS, Work
 
 Row = dict[str, Any]
-_ROUNDS = 7
+_ROUNDS = 15
 _MOST_LAYERS = 32
 
 
@@ -44,11 +45,17 @@ def _timer(work: Work, uncached: int, seconds: float) -> Callable[[], float]:
 
     measure(1)
     calls = min(math.ceil(seconds / _ROUNDS / measure(1)), 64)
-    return lambda: measure(calls) / len(layers)
+
+    def timer() -> float:
+        measure(1)  # whatever ran before may have left threads spinning and memory to free
+        return measure(calls) / len(layers)
+
+    return timer
 
 
 def time_work(works: Iterable[Work], uncached: int, seconds: float) -> Iterator[Row]:
     """A row for each work. One that fails its check or its compiler has an `error` in place of a time."""
+    order = random.Random(0)  # so that no work always follows the same one
     for _, group in itertools.groupby(works, lambda work: (work.op, work.shape)):
         rows, timed = [], []
         for work in group:
@@ -62,9 +69,12 @@ def time_work(works: Iterable[Work], uncached: int, seconds: float) -> Iterator[
                 timed.append((row, work, _timer(work, uncached, seconds)))
             except Exception as error:  # one broken kernel must not cost the rest of the picture
                 row["error"] = f"{type(error).__name__}: {str(error)[:1000]}"
-        rounds = [[timer() for _, _, timer in timed] for _ in range(_ROUNDS)]
-        for (row, work, _), times in zip(timed, zip(*rounds, strict=True), strict=True):
-            row["seconds"] = statistics.median(times)
+        times: list[list[float]] = [[] for _ in timed]
+        for _ in range(_ROUNDS):
+            for index in order.sample(range(len(timed)), len(timed)):
+                times[index].append(timed[index][2]())
+        for (row, work, _), each in zip(timed, times, strict=True):
+            row["seconds"] = statistics.median(each)
             row["bytes_per_second"] = float(work.bytes / row["seconds"])
             row["operations_per_second"] = float(work.operations / row["seconds"])
         yield from rows

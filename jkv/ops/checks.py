@@ -52,7 +52,9 @@ def check_linear(kernel: LinearKernel, weight_format: WeightFormat, dtype: Any) 
     plain = XlaLinear()
     packed, plain_packed = kernel.pack(matrix, weight_format), plain.pack(matrix, weight_format)
     for tokens in (8, 256):  # kernels tile decode and prefill differently
-        x, live = rng.standard_normal((tokens, 1024), np.float32).astype(dtype), np.int32(tokens)
+        # Values that bfloat16 holds exactly, since a product with 16-bit weights may round to it.
+        x = rng.standard_normal((tokens, 1024), np.float32).astype(jnp.bfloat16).astype(dtype)
+        live = np.int32(tokens)
         want = jax.jit(plain.logits)(x.astype(np.float32), plain_packed, live)
         _compare("products", jax.jit(kernel.apply)(x, [packed], live)[0], want, _tolerance(dtype))
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jkv.ops.checks import check_linear
 from jkv.ops.cpu import CpuLinear
 from jkv.ops.weight_formats import GROUP, quantize_int4, quantize_int8
 
@@ -42,6 +43,11 @@ def test_products_equal_numpy_at_every_tile_size_and_ignore_padding(weight_forma
         for got, want in zip(map(np.asarray, apply(x, weights, live)), expected, strict=True):
             np.testing.assert_allclose(got[:live], want[:live], atol=atol, rtol=0)
             assert np.isfinite(got).all()
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_the_kernel_benchmark_s_check_passes(weight_format):
+    check_linear(kernel, weight_format, jnp.float32)
 
 
 def test_activations_are_kept_or_rounded_to_the_nearest_bfloat16_alike_in_every_batch():
