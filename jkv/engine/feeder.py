@@ -48,15 +48,16 @@ class Feeder:
         """Starts the model. Also returns where each work's tokens end on the token axis."""
         tokens: list[int] = []
         rows, ends, lengths, skipped = [], [], [], []
-        for seq, lease, start, count, _, drafts in works:
+        for work in works:
+            lease, stop = work.lease, work.start + work.count
             if lease.fresh:
-                self._welcome(seq, lease.row)
+                self._welcome(work.seq, lease.row)
                 lease.fresh = False
-            tokens += lease.tokens[start : start + count] or (c.ON_DEVICE,)
-            tokens += drafts
+            tokens += lease.tokens[work.start : stop] or (c.ON_DEVICE,)
+            tokens += work.drafts
             rows.append(lease.row)
             ends.append(len(tokens))
-            lengths.append(start + count + len(drafts) - lease.skipped)
+            lengths.append(stop + len(work.drafts) - lease.skipped)
             skipped.append(lease.skipped)
         batch, seqs = self.layout.step(len(tokens)), len(works)
         batch.tokens[: len(tokens)] = tokens
@@ -75,13 +76,12 @@ class Feeder:
 
     def sample(self, works: list[Work], ends: list[int]) -> list[Drawn]:
         """Sequences with drafts go apart from the rest, which then pay for no empty draft positions."""
-        plain = [
-            (work, end) for work, end in zip(works, ends, strict=True) if work.samples and not work.drafts
-        ]
-        drafted = [(work, end) for work, end in zip(works, ends, strict=True) if work.drafts]
-        return [self._sample(*zip(*part, strict=True)) for part in (plain, drafted) if part]
+        plain = [i for i, work in enumerate(works) if work.samples and not work.drafts]
+        drafted = [i for i, work in enumerate(works) if work.drafts]
+        parts = filter(None, (plain, drafted))
+        return [self._sample([works[i] for i in part], [ends[i] for i in part]) for part in parts]
 
-    def _sample(self, works: tuple[Work, ...], ends: tuple[int, ...]) -> Drawn:
+    def _sample(self, works: list[Work], ends: list[int]) -> Drawn:
         count = len(works)
         rows = np.full(self.layout.seq_bucket(count), self.layout.rows, np.int32)
         rows[:count] = np.array([work.lease.row for work in works])
@@ -98,7 +98,7 @@ class Feeder:
             batch.draft_count[:count] = [work.start + work.count - len(work.seq.tokens) for work in works]
         else:
             self._mask(works, batch)
-        return Drawn(list(works), self._run(batch))
+        return Drawn(works, self._run(batch))
 
     def score(self, works: list[Work], ends: list[int]) -> list[Scored]:
         """Asks for the logprobs of the prompt tokens that follow this step's."""
@@ -155,7 +155,7 @@ class Feeder:
             command.bias_values[:biases] = list(params.logit_bias.values())
             self._run(command)
 
-    def _mask(self, works: tuple[Work, ...], batch: c.Sample) -> None:
+    def _mask(self, works: list[Work], batch: c.Sample) -> None:
         """Grammars and `min_tokens` are both masks. They are made while the model runs."""
         masks = []
         for i, work in enumerate(works):

@@ -55,11 +55,12 @@ class Progress:
                     self._not_finite(work.seq)
         for scored in scores:
             self._take_scores(scored)
-        for seq, lease, start, count, samples, _ in works:
-            if lease.row is not None:
-                self._cache.confirm(lease, start + count)
-            if not seq.group.started and not seq.finished and start + count == len(seq.tokens):
-                self._prompt_done(seq, samples)
+        for work in works:
+            seq, written = work.seq, work.start + work.count
+            if work.lease.row is not None:
+                self._cache.confirm(work.lease, written)
+            if not seq.group.started and not seq.finished and written == len(seq.tokens):
+                self._prompt_done(seq, work.samples)
         for drawn in draws:
             self._take_tokens(drawn)
 
@@ -96,11 +97,11 @@ class Progress:
         self.finish(seq)
 
     def _take_tokens(self, drawn: Drawn) -> None:
-        outcomes = np.asarray(drawn.result.outcome).tolist()
-        width = len(drawn.result.logprobs.chosen) // len(outcomes)
+        accepted, draws = np.asarray(drawn.result.outcome).T.tolist()
+        width = len(drawn.result.logprobs.chosen) // len(draws)
         logprobs = None
-        for row, (work, (accepted, token)) in enumerate(zip(drawn.works, outcomes, strict=False)):
-            seq = work.seq
+        for row, work in enumerate(drawn.works):
+            seq, token = work.seq, draws[row]
             if seq.finished:
                 continue
             if token == NOT_FINITE:
@@ -113,7 +114,7 @@ class Progress:
             if group.search:
                 self._take_beam(seq, _alternatives(logprobs, row, None))
                 continue
-            tokens = [*work.drafts[:accepted], token]
+            tokens = [*work.drafts[: accepted[row]], token] if work.drafts else [token]
             try:
                 reason = self._extend(work, tokens)
             except GenerationError as error:
@@ -133,9 +134,9 @@ class Progress:
         seq, reason = work.seq, None
         if work.drafts:
             self.on_verified(work, len(tokens) - 1)
-        for count, token in enumerate(tokens, 1):
+        for token in tokens:
             if token in seq.group.request.stop_token_ids:
-                del tokens[count:]
+                del tokens[tokens.index(token) + 1 :]
                 reason = "stop"
                 break
             if seq.matcher:

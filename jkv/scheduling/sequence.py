@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from jkv.cache.lease import Lease
 from jkv.messages import Request
@@ -64,12 +64,13 @@ class Sequence:
     matcher: Any = None
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """One sequence's share of a step: `count` tokens from `start`, then any drafts."""
 
     seq: Sequence
     lease: Lease
     start: int
-    count: int  # type: ignore[assignment]
+    count: int
     samples: bool
     drafts: tuple[int, ...] = ()

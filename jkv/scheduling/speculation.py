@@ -53,7 +53,7 @@ class Speculator:
         for seq, drafts in self.proposer.propose(wanted).items():
             if drafts:
                 count = self._cache.grow(seq.lease, len(drafts))
-                works[places[seq]] = works[places[seq]]._replace(drafts=tuple(drafts[:count]))
+                works[places[seq]].drafts = tuple(drafts[:count])
 
     def observe(self, work: Work, accepted: int) -> None:
         self.drafted += len(work.drafts)
