@@ -1,10 +1,9 @@
-"""Builds a decoder from a checkpoint, from random numbers, or from shapes alone."""
+"""A decoder's parameters, from a checkpoint or from random numbers."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -14,27 +13,6 @@ from jkv.models.config import ModelConfig, ParamSpec, param_specs
 from jkv.models.families import FAMILIES
 from jkv.models.layout import Stored, stored_tensors
 from jkv.models.tensors import Tensor, list_tensors
-
-if TYPE_CHECKING:
-    from jkv.models.decoder import Decoder
-
-Place = Callable[[ParamSpec, Any], Any]
-"""Given a parameter and its array (None in an abstract decoder), returns its value: any pytree."""
-
-
-def load_decoder(checkpoint: Checkpoint, place: Place) -> Decoder:
-    return _decoder(
-        checkpoint.config, {spec.name: place(spec, array) for spec, array in read_params(checkpoint)}
-    )
-
-
-def abstract_decoder(config: ModelConfig, place: Place) -> Decoder:
-    return _decoder(config, {spec.name: place(spec, None) for spec in param_specs(config)})
-
-
-def random_decoder(config: ModelConfig, place: Place, *, seed: int = 0, std: float = 0.02) -> Decoder:
-    params = random_params(config, seed=seed, std=std)
-    return _decoder(config, {spec.name: place(spec, array) for spec, array in params})
 
 
 def read_params(checkpoint: Checkpoint) -> Iterator[tuple[ParamSpec, np.ndarray]]:
@@ -55,12 +33,6 @@ def random_params(
         else:
             scale = std * (2 * config.num_layers) ** -0.5 if spec.name.endswith((".o", ".down")) else std
             yield spec, rng.standard_normal(spec.shape, np.float32) * np.float32(scale)
-
-
-def _decoder(config: ModelConfig, params: dict[str, Any]) -> Decoder:
-    from jkv.models.decoder import Decoder  # Reading tensors needs no JAX.
-
-    return Decoder(config, params)
 
 
 def _match(checkpoint: Checkpoint) -> list[tuple[Stored, Tensor]]:

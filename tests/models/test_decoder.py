@@ -13,7 +13,7 @@ from jkv.models.config import LayerAttention, param_specs
 from jkv.models.decoder import Decoder
 from jkv.models.dense import DenseOps
 from jkv.models.families import config_from_dict
-from jkv.models.loading import abstract_decoder, random_decoder
+from jkv.models.loading import random_params
 from tests import tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40)
@@ -130,8 +130,8 @@ def test_weights_may_be_any_pytree_and_caches_pass_through():
 
 def test_an_abstract_70b_decoder_lowers_one_layer():
     config = Checkpoint.open("llama-3-70b", weights=False).config
-    decoder = abstract_decoder(config, lambda spec, _: jax.ShapeDtypeStruct(spec.shape, jnp.bfloat16))
-    program = compiled.lower(config, decoder.params(), DenseOps(POSITIONS, dtype=jnp.bfloat16)).as_text()
+    params = {spec.name: jax.ShapeDtypeStruct(spec.shape, jnp.bfloat16) for spec in param_specs(config)}
+    program = compiled.lower(config, params, DenseOps(POSITIONS, dtype=jnp.bfloat16)).as_text()
     assert program.count("stablehlo.dot_general") == 7 + 2 + 1
 
 
@@ -167,8 +167,8 @@ def test_dense_attention_batches_caps_and_keeps_segments_apart():
 
 def test_a_random_model_starts_near_uniform_and_rematerializes_to_the_same_gradients():
     config, _ = build("gemma2", num_hidden_layers=1)
-    params = random_decoder(config, lambda _, array: array, seed=1).params()
-    np.testing.assert_equal(params, random_decoder(config, lambda _, array: array, seed=1).params())
+    params, again = ({spec.name: array for spec, array in random_params(config, seed=1)} for _ in range(2))
+    np.testing.assert_equal(params, again)
 
     def loss(params, remat):
         logprobs = jax.nn.log_softmax(forward(config, params, DenseOps(POSITIONS), remat=remat))

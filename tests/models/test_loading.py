@@ -15,7 +15,7 @@ from jkv.errors import ModelError
 from jkv.models.checkpoint import Checkpoint
 from jkv.models.config import param_specs
 from jkv.models.families import FAMILIES, config_from_dict
-from jkv.models.loading import load_decoder, read_params
+from jkv.models.loading import read_params
 from jkv.models.saving import save_checkpoint
 from tests import tiny
 
@@ -47,12 +47,11 @@ def test_saved_shards_load_back(tmp_path, family, kv_heads):
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
-def test_place_gets_each_parameter_once_in_its_stored_dtype(tmp_path, dtype):
+def test_each_parameter_is_read_once_in_its_stored_dtype(tmp_path, dtype):
     config = config_from_dict(tiny.config_dict("gpt2"))
     params = tiny.lively_params(config)
     save_checkpoint(tmp_path, config, params, dtype=dtype)
-    placed = []
-    load_decoder(Checkpoint.open(tmp_path), lambda spec, array: placed.append((spec, array)))
+    placed = list(read_params(Checkpoint.open(tmp_path)))
     assert sorted((spec for spec, _ in placed), key=param_specs(config).index) == param_specs(config)
     for spec, array in placed:
         assert array.dtype == dtype and array.flags.c_contiguous
@@ -117,7 +116,7 @@ def test_fused_rows_are_read_group_by_group(tmp_path):
 def test_a_wrong_tensor_is_named_before_anything_is_placed(folder, changes, message):
     rewrite(folder, lambda t: {name: array for name, array in (t | changes).items() if array is not None})
     with pytest.raises(ModelError, match=message):
-        load_decoder(Checkpoint.open(folder), lambda spec, _: pytest.fail(f"placed {spec.name}"))
+        next(read_params(Checkpoint.open(folder)))
 
 
 @pytest.mark.parametrize(
