@@ -80,11 +80,15 @@ def time_work(works: Iterable[Work], uncached: int, seconds: float) -> Iterator[
         yield from rows
 
 
+def sets_limit(op: str, number_format: str) -> bool:
+    """A tuned product can beat XLA's plain sum and product, so it counts towards the limits."""
+    return op in ("limit", "linear") and "float" in number_format
+
+
 def summarize(rows: list[Row]) -> dict[str, Any]:
     """The device's limits, each row's share of them, and what paging costs on each shape."""
     timed = [row for row in rows if "seconds" in row]
-    # A tuned product can beat XLA's plain sum and product, so it counts towards the limits.
-    plain = [row for row in timed if row["op"] in ("limit", "linear") and "float" in row["format"]]
+    plain = [row for row in timed if sets_limit(row["op"], row["format"])]
     limits = {
         rate: max((row[rate] for row in plain), default=0.0)
         for rate in ("bytes_per_second", "operations_per_second")

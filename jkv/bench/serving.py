@@ -125,7 +125,10 @@ class Run:
         if not self.timings:
             raise self._errors[0]
         if self._errors:
-            log.warning("%d requests failed; the first: %s", len(self._errors), self._errors[0])
+            log.warning("Failed requests: %d; the first: %s", len(self._errors), self._errors[0])
+        short = sum(timing.output_tokens < self._workload.output_len for timing in self.timings)
+        if short and not self._workload.stop_at_eos:
+            log.warning("%d outputs were short: the context was full, or the server lacks ignore_eos", short)
         counts = {name: after[name] - before[name] for name in ("steps", "compiles") if name in after}
         return summarize(self.timings, seconds) | {"failed": len(self._errors)} | counts
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jkv.bench.serving import Report, Timing
-from jkv.errors import InvalidConfig
+from jkv.errors import InvalidConfig, ModelError
+from jkv.models.checkpoint import Checkpoint
+from jkv.models.config import ModelConfig
 from jkv.options import EngineOptions
 from jkv.userfiles import MAX_CONFIG_CHARS, read_text
 
@@ -38,8 +40,15 @@ def measure_limits() -> Limits:
     device = jax.local_devices()[0]
     sizes = kernel_work.CPU_SIZES if device.platform == "cpu" else kernel_work.ACCELERATOR_SIZES
     works = kernel_work.all_work(device, Heads(8, 4, 128, 16, FORMATS["bfloat16"]), sizes)
-    plain = (work for work in works if work.op in ("limit", "linear") and "float" in work.format)
+    plain = (work for work in works if kernel_timing.sets_limit(work.op, work.format))
     return kernel_timing.summarize(list(kernel_timing.time_work(plain, sizes.uncached, 0.3)))["limits"]
+
+
+def model_config(model: str) -> ModelConfig:
+    try:
+        return Checkpoint.open(model, weights=False).config
+    except ModelError as error:
+        raise InvalidConfig(f"--limits needs the model's config.json, from --model: {error}") from None
 
 
 def share_of_limit(info: dict[str, Any], report: Report, timings: list[Timing], limits: Limits) -> Report:
@@ -50,13 +59,12 @@ def share_of_limit(info: dict[str, Any], report: Report, timings: list[Timing], 
     import jax
 
     from jkv.engine import plan
-    from jkv.models.checkpoint import Checkpoint
     from jkv.runtime.program import Program
 
     names = {"dtype", "quantization", "kv_cache_dtype", "page_size", "window", "sink_tokens", "stride"}
     names |= {"sparse_pages", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
     options = EngineOptions(**{name: info["options"][name] for name in names})
-    config = Checkpoint.open(info["model"], weights=False).config
+    config = model_config(info["model"])
     program = Program(config, options, jax.local_devices()[:1], check=False)
 
     weights = plan.decode_bytes(program, 0, 1)

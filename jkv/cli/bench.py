@@ -15,7 +15,7 @@ from jkv.frontend.backend import ThreadBackend, load_core
 from jkv.options import DEFAULT_MODEL, EngineOptions
 from jkv.service.client_async import AsyncClient
 from jkv.service.client_options import TlsOptions
-from jkv.service.client_replicas import authorization, tls_context
+from jkv.service.client_security import authorization, tls_context
 
 _LATENCIES = {
     "first_token_seconds": "first token",
@@ -65,8 +65,10 @@ def run(
     async def measure(engine: AsyncLLM | AsyncClient) -> Report:
         async with engine:
             info, timed = await engine.info(), Run(JkvTarget(engine), workload)
+            info |= {"model": model or info["model"], "replicas": len(set(server or [""]))}
+            if measured:
+                serving_limit.model_config(info["model"])  # fails before the run and not after it
             report = await timed.measure(prompts)
-        info |= {"model": model or info["model"], "replicas": len(set(server or [""]))}
         limit = measured and serving_limit.share_of_limit(info, report, timed.timings, measured)
         return {"model": info["model"], "device": info["device"]} | report | {"limit": limit}
 
@@ -93,7 +95,7 @@ def _describe(report: dict[str, Any]) -> str:
         if report[name]
     ]
     lines = [
-        "{requests:,} requests in {seconds:,.2f} s, {failed:,} failed: {prompt_tokens:,} prompt tokens "
+        "{requests:,} answered in {seconds:,.2f} s, {failed:,} failed: {prompt_tokens:,} prompt tokens "
         "({cached_tokens:,} cached), {output_tokens:,} output tokens".format(**report),
         "A second: {output_tokens_per_second:,.1f} output tokens, {total_tokens_per_second:,.1f} in all, "
         "{requests_per_second:,.2f} requests\n".format(**report),

@@ -9,7 +9,7 @@ from jkv.errors import Error, InvalidRequest
 from jkv.frontend.requests import is_chat
 from jkv.params import SamplingParams
 from jkv.results import Result
-from jkv.service import openai_format
+from jkv.service import openai_format, openai_replies
 from jkv.userfiles import Line
 
 Json = dict[str, Any]
@@ -107,7 +107,7 @@ def tokens_to_spell(work: Work, results: list[Result]) -> set[int]:
 
 def answer(row: Row, work: Work, results: list[Result], model: str, spelling: dict[int, bytes]) -> Json:
     if work.call:
-        body = openai_format.response(work.call, results, model=model, speller=spelling.__getitem__)
+        body = openai_replies.response(work.call, results, model=model, speller=spelling.__getitem__)
         response = {"status_code": 200, "request_id": work.call.id, "body": body}
         return _openai_head(row) | {"response": response, "error": None}
     [result] = results

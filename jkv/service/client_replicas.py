@@ -8,7 +8,6 @@ import logging
 import os
 import random
 import re
-import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -19,9 +18,9 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from jkv.errors import Error, InvalidConfig, Overloaded, Unavailable
 from jkv.service import wire
-from jkv.service.client_options import ClientOptions, TlsOptions
+from jkv.service.client_options import ClientOptions
+from jkv.service.client_security import authorization, channel_credentials
 from jkv.service.options import BATCH_WINDOW
-from jkv.userfiles import MAX_CONFIG_CHARS, read_text
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -105,7 +104,7 @@ class Replicas:
         for address in addresses:
             if not re.fullmatch(r"[^\s/,]+:\d{1,5}", str(address)):
                 raise InvalidConfig(f"a server is given as HOST:PORT, not {str(address)[:100]!r}")
-        credentials = _credentials(options)
+        credentials = channel_credentials(options)
         self.all = [Replica(address, credentials) for address in addresses]
         self.metadata = tuple(authorization(api_key).items())
         self.max_in_flight = options.max_in_flight or BATCH_WINDOW * len(addresses)
@@ -273,39 +272,3 @@ async def _spill(up: list[Replica], prefix: bytes, send: Callable[[Replica], Awa
         except Overloaded:
             if not (up := [each for each in up if each.info and each is not replica]):
                 raise
-
-
-def authorization(api_key: str | None = None) -> dict[str, str]:
-    """The header for this key, or for the one in JKV_API_KEY."""
-    key = (os.environ.get("JKV_API_KEY", "") if api_key is None else api_key).strip()
-    if not re.fullmatch(r"[!-~]*", key):
-        raise InvalidConfig("an API key holds only printable ASCII characters, and no spaces")
-    return {"authorization": f"Bearer {key}"} if key else {}
-
-
-def tls_context(options: TlsOptions) -> ssl.SSLContext | None:
-    """None without TLS. Building it checks the files, which gRPC would only report as a failed connection."""
-    if not (options.tls or options.tls_ca or options.tls_cert):
-        return None
-    try:
-        context = ssl.create_default_context(cafile=options.tls_ca)
-    except OSError:
-        raise InvalidConfig(f"cannot read a PEM certificate from {options.tls_ca}") from None
-    try:
-        if options.tls_cert:
-            context.load_cert_chain(options.tls_cert, options.tls_key, password="")
-    except OSError:
-        raise InvalidConfig(
-            f"cannot read a PEM certificate from {options.tls_cert} and its key, with no passphrase, "
-            f"from {options.tls_key}"
-        ) from None
-    return context
-
-
-def _credentials(options: TlsOptions) -> grpc.ChannelCredentials | None:
-    if not tls_context(options):
-        return None
-    paths = options.tls_ca, options.tls_key, options.tls_cert
-    return grpc.ssl_channel_credentials(
-        *(read_text(path, max_chars=MAX_CONFIG_CHARS).encode() if path else None for path in paths)
-    )

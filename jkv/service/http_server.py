@@ -21,6 +21,7 @@ from jkv.results import Result
 from jkv.service import gateway as gateways
 from jkv.service import openai_format as openai
 from jkv.service.gateway import Gateway, ServedLLM, as_error, convert
+from jkv.service.openai_replies import Writer
 from jkv.service.options import MAX_MESSAGE_BYTES
 from jkv.service.wire import Aborted
 
@@ -117,7 +118,7 @@ class _Completions:
         _check_model(gateway, call.model)
         async with gateway.admit(owner, call.id, len(call.prompts)) as llm, gateways.Scope() as connected:
             watcher = asyncio.create_task(end_on_disconnect())
-            writer = openai.Writer(call, model=gateway.name, speller=llm.token_bytes)
+            writer = Writer(call, model=gateway.name, speller=llm.token_bytes)
             try:
                 if call.stream:
                     await self._stream(llm, call, writer, events)
@@ -127,9 +128,7 @@ class _Completions:
             finally:
                 watcher.cancel()
 
-    async def _stream(
-        self, llm: ServedLLM, call: openai.Call, writer: openai.Writer, events: _Events
-    ) -> None:
+    async def _stream(self, llm: ServedLLM, call: openai.Call, writer: Writer, events: _Events) -> None:
         async def relay(i: int) -> None:
             async with aclosing(llm.stream(prompts[i], call.params, priority=call.priority)) as chunks:
                 async for chunk in chunks:

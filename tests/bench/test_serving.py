@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+import jkv
 from jkv.bench import serving_limit
 from jkv.bench.serving import Run, Timing, Workload, load_prompts, summarize
 from jkv.bench.serving_targets import Piece, _pieces
@@ -75,7 +76,7 @@ def test_every_target_counts_the_same_tokens(bench, where, tmp_path):
     rows = [{"turns": ["say:a;", "say:bc;"]}, {"prompt": "say:d;"}, {"prompt": "<fail>"}]
     (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     text = bench(*where, "--prompts", path, "--stop-at-eos", "--rate", 1000, status=1)
-    assert all(part in text for part in ("3 requests", "1 failed", " 7 output tokens", "first token"))
+    assert all(part in text for part in ("3 answered", "1 failed", " 7 output tokens", "first token"))
 
 
 def test_concurrency_sampling_and_seed():
@@ -136,6 +137,16 @@ def test_limits_of_a_servers_machine(bench, server, tiny_llama, tmp_path):
     assert "not a report" in bench(*flags, status=2)
     path.write_text('{"limits": {"bytes_per_second": 7e9, "operations_per_second": 9e9}}')
     assert "of 7 GB/s" in bench(*flags)
+    steps = server.stats()["steps"]
+    assert "from --model" in bench(*flags[:4], "--model", tmp_path, status=2)
+    assert server.stats()["steps"] == steps
+
+
+def test_outputs_that_the_context_cuts_short_are_reported(server, caplog):
+    with jkv.Client(server.target) as client:
+        room = client.info()["max_model_len"]
+    assert main(f"bench --server {server.target} --requests 2 --input-len {room - 2}".split()) == 0
+    assert "2 outputs were short" in caplog.text
 
 
 def test_refusals(bench, server, tmp_path):

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import jkv
-from jkv.service import openai_format
+from jkv.service import openai_format, openai_replies
 from jkv.service.options import MAX_MESSAGE_BYTES
 from jkv.v1 import inference_pb2 as pb
 from tests.fake_core import logprob
@@ -258,7 +258,7 @@ def test_json_never_holds_an_infinity(url):
     values = {"logprobs": [float("-inf")], "top_logprobs": [{2: float("nan")}]}
     output = jkv.Output(index=0, text="", token_ids=[1], finish_reason="length", **values)
     result = jkv.Result(prompt_token_ids=[0], outputs=[output])
-    answer = openai_format.response(
+    answer = openai_replies.response(
         openai_format.parse(url, body), [result], model="m", speller=lambda i: b"%d" % i
     )
     assert json.dumps(answer, allow_nan=False).count("-9999") >= 2
