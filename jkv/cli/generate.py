@@ -25,6 +25,8 @@ def run(
 ) -> None:
     """Stream the answer to one prompt.
 
+    With no flag on how to draw tokens, it draws at temperature 0.6 with top-p 0.9.
+
     Parameters
     ----------
     prompt
@@ -43,6 +45,7 @@ def run(
         raise InvalidRequest('the prompt is empty; try jkv generate "Why is the sky blue?"')
     if raw and system is not None:
         raise InvalidRequest("--system needs the chat template, so it cannot be combined with --raw")
+    params = for_reading(params)
     with LLM(model, **options.model_dump(exclude_unset=True)) as llm:
         request: Prompt = text
         if system is not None:
@@ -54,3 +57,10 @@ def run(
             print_json(dataclasses.asdict(result) | {"usage": result.usage})
         else:
             print_stream(llm.stream(request, params))
+
+
+def for_reading(params: SamplingParams) -> SamplingParams:
+    """Unfiltered draws from a small model soon turn to nonsense, which nobody at a terminal asked for."""
+    if params.model_fields_set & {"temperature", "top_k", "top_p", "min_p", "seed", "beam_width"}:
+        return params
+    return params.replace(temperature=0.6, top_p=0.9)

@@ -54,6 +54,14 @@ def test_generate_reads_standard_input(jkv):
     assert "the prompt is empty" in jkv("generate")[2]
 
 
+def test_the_terminal_s_filters_give_way_to_any_choice_of_how_to_draw(jkv):
+    for flags, expected in ([], (0.6, 0.9)), (["--top-k", 5], (1, 1)), (["--temperature", 2], (2, 1)):
+        for command in ["generate", "say:a;"], ["chat"]:
+            jkv(*command, *flags, stdin="say:a;\n")
+            params = jkv.core.last_request.params
+            assert (params.temperature, params.top_p) == expected
+
+
 def test_generate_prints_every_sample(jkv):
     assert jkv("generate", "say:a;", "--n", 2)[1] == "a\n\n--- 2 of 2 ---\na\n"
 
@@ -90,7 +98,7 @@ def test_every_sampling_field_is_a_flag(jkv):
         {"choices": ["yes", "no"]},
     ]
     assert {name for group in groups for name in group} == set(SamplingParams.model_fields)
-    for group in groups:
+    for group in ({"seed": 1} | each for each in groups):  # a seed keeps the terminal's filters away
         flags = [
             f"--{name.replace('_', '-')}={json.dumps(item) if isinstance(item, dict) else item}"
             for name, value in group.items()
