@@ -75,7 +75,9 @@ def choose_kernels(
                 chosen[op] = kernel
         kernels = dataclasses.replace(kernels, **chosen)
     names = ", ".join(f"{op}: {name}" for op, name in kernels.describe().items())
-    logger.info("Kernels on %s: %s (%s)", device.device_kind, names, "; ".join(reasons) or "its own kernels")
+    logger.info(
+        "Kernels on %s: %s (%s)", device.device_kind, names, "; ".join(reasons) or "the best for this device"
+    )
     return kernels
 
 

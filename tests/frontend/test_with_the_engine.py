@@ -82,7 +82,10 @@ def test_the_command_line_reaches_constraints(capsys):
     assert json.loads(capsys.readouterr().out) in ("é", [1])
 
 
-def test_the_python_guide_runs(capsys):
-    guide = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
+@pytest.mark.parametrize(
+    ("page", "printed"), [("docs/python.md", "the prompt is empty"), ("README.md", "\n")]
+)
+def test_the_python_examples_run(page, printed, capsys):
+    guide = (Path(__file__).parents[2] / page).read_text("utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})
-    assert "the prompt is empty" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out

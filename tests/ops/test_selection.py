@@ -42,8 +42,8 @@ def cpu_as_accelerator(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "heads", "weights", "want", "why"),
     [
-        (TPU, HEADS, "int4", ["tpu", "Pallas int4", "tpu"], "its own kernels"),
-        (H100, HEADS, "int8", ["gpu", "XLA", "gpu"], "its own kernels"),
+        (TPU, HEADS, "int4", ["tpu", "Pallas int4", "tpu"], "the best for this device"),
+        (H100, HEADS, "int8", ["gpu", "XLA", "gpu"], "the best for this device"),
         (A100, HEADS, "int4", ["blocked XLA", "XLA", "reference"], "Hopper"),
         (TPU, make_heads(page_size=24), "bfloat16", ["blocked XLA", "XLA", "tpu"], "page size 24"),
     ],

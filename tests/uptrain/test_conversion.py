@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -112,3 +114,14 @@ def test_fit_keeps_gpt2_usable_without_training():
     for heads, limit in (6, 1.6), (3, 2.7):
         merged = merge_heads(config, params, heads, "fit", statistics=statistics)
         assert window_perplexity(with_kv_heads(config, heads), merged, windows[4:]) < limit * original
+
+
+def test_the_guide_s_example_runs_on_a_small_model(tmp_path, monkeypatch, capsys):
+    guide = (Path(__file__).parents[2] / "docs/uptraining.md").read_text("utf-8")
+    [code] = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    tiny.write_model(tmp_path / "distilbert/distilgpt2", "gpt2", **SMALL | {"max_position_embeddings": 1024})
+    for name in ("train.txt", "test.txt"):
+        Path(name).write_text(TEXT * 20)
+    exec(code.replace("200_000", "9_000"), {})
+    assert "loss" in capsys.readouterr().out and Checkpoint.open("exported").config.num_kv_heads == 1

@@ -47,7 +47,7 @@ template <class V>
 INLINE void store(void* to, V v) {
   memcpy(to, &v, sizeof v);
 }
-// The first `count` lanes, or all if there are fewer. Other lanes load as 0.
+// The first `count` lanes, or all of them if `count` is larger. Other lanes load as 0.
 INLINE Floats load_some(const float* from, long count) {
   if (count >= kLanes) return load(from);
   Floats v = {};
