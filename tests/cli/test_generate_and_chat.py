@@ -98,7 +98,7 @@ def test_every_sampling_field_is_a_flag(jkv):
         {"choices": ["yes", "no"]},
     ]
     assert {name for group in groups for name in group} == set(SamplingParams.model_fields)
-    for group in ({"seed": 1} | each for each in groups):  # a seed keeps the terminal's filters away
+    for group in ({"temperature": 1} | each for each in groups):  # which keeps the terminal's filters away
         flags = [
             f"--{name.replace('_', '-')}={json.dumps(item) if isinstance(item, dict) else item}"
             for name, value in group.items()
