@@ -24,6 +24,17 @@ def test_the_peer_keeps_every_change_that_helps():
     assert best_setting(ROWS["int8-1"], lambda s: len(s.items() & wanted.items()))["weights"] == "Q8_0"
 
 
+def test_one_slow_run_does_not_cost_the_peer_its_best_setting():
+    runs = iter([1])
+
+    def speed(setting):
+        if setting == {"weights": "Q8_0", "flash_attention": "on", "cache": "f16"}:
+            return next(runs, 9)
+        return 2 if setting["cache"] == "f16" else 0
+
+    assert best_setting(ROWS["int8-1"], speed)["flash_attention"] == "on"
+
+
 @pytest.mark.parametrize("text", [json.dumps({"version": 2}), "[]", "{", ""])
 def test_only_a_report_of_this_version_is_read(text, tmp_path):
     (tmp_path / "report.json").write_text(text)

@@ -1,8 +1,10 @@
 """llama.cpp, through the programs of a native build."""
 
 import json
+import statistics
 import subprocess
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 
 from jkv.ops.cpu.library import thread_count
@@ -34,13 +36,16 @@ class LlamaCpp:
 
 
 def best_setting(row: Row, speed: Callable[[Setting], float]) -> Setting:
-    """Changes one thing at a time, and keeps each change that helps."""
-    changes = [{"flash_attention": "off"}, *({"weights": weights} for weights in row.weights[1:])]
+    """Changes one thing at a time and keeps what helps. Runs are noisy, so the best three run twice more."""
+    changes = [*({"weights": weights} for weights in row.weights[1:]), {"flash_attention": "off"}]
     changes += [{"cache": "f32"}, {"cache": "q8_0", "flash_attention": "on"}]
     changes += [{"unified": "yes"}] if row.kind == "serving" else []
-    best = {"weights": row.weights[0], "flash_attention": "on", "cache": "f16"}
-    fastest = speed(best)
+    first = {"weights": row.weights[0], "flash_attention": "on", "cache": "f16"}
+    tried = [([speed(first)], first)]
     for change in changes:
-        if (found := speed(best | change)) > fastest:
-            best, fastest = best | change, found
-    return best
+        setting = max(tried, key=itemgetter(0))[1] | change
+        tried.append(([speed(setting)], setting))
+    finalists = sorted(tried, key=itemgetter(0))[-3:]
+    for speeds, setting in 2 * finalists:
+        speeds.append(speed(setting))
+    return max(finalists, key=lambda each: statistics.median(each[0]))[1]

@@ -1,4 +1,4 @@
-"""transformers in float32, its fastest type on a processor without bfloat16 arithmetic."""
+"""transformers in float32."""
 
 import time
 
