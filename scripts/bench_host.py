@@ -35,19 +35,25 @@ class InstantDevice:
 
 def step(args: argparse.Namespace) -> Rows:
     """Milliseconds to schedule 256 running sequences, build their batch and turn the results into events."""
-    rng = random.Random(0)
+    rng, engines = random.Random(0), {}
     for waiting, pages in ((0, 8_000), (10_000, 8_000), (0, 48_000)):
         with mock.patch("jkv.engine.startup.Device", InstantDevice):
             shape = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "num_pages": pages}
             stepper = Stepper(args.model, warm=False, **shape)
         for _ in range(256 + waiting):
             stepper.add(random_tokens(rng.randrange(32, 96), rng), 500)
-        times = [1e3 * timed(stepper.engine.step)[0] for _ in range(400)][40:]
+        engines[waiting, pages] = stepper.engine
+    times: dict[tuple[int, int], list[float]] = {case: [] for case in engines}
+    for _ in range(20):  # in turns, so that a change in the machine's speed hits all alike
+        for case, engine in engines.items():
+            times[case] += [1e3 * timed(engine.step)[0] for _ in range(20)]
+    for (waiting, pages), each in times.items():
+        steady = each[40:]
         yield {
             "waiting": waiting,
             "pages": pages,
-            "median": statistics.median(times),
-            "mean": statistics.fmean(times),
+            "median": statistics.median(steady),
+            "mean": statistics.fmean(steady),
         }
 
 
