@@ -9,8 +9,8 @@ from jkv.scheduling.timing import StepTimes
 
 _PROBE_SHARE = 0.015  # of the running time, spent on drafts that are expected to lose
 _MARGIN = 1.05  # the estimates are rough, so a small expected gain is none
-_HORIZON = 128  # tokens over which a proposer's set-up must pay off
-_MEMORY = 0.98
+_SHORTEST_ANSWER = 16
+_MEMORY = 0.95
 _PATIENCE = 16
 
 
@@ -74,7 +74,7 @@ class Speculator:
         seq, depth = seq[order], depth[order]
         taken = len(order)
         if not self._fixed:
-            left = np.array([min(s.limit - s.goal + 1, _HORIZON) for s in offers])
+            left = np.array([_expected_tokens(s) for s in offers])
             plain = float(self._times.estimate(tokens))
             seconds = self._times.estimate(tokens + 1 + np.arange(taken))
             seconds += (np.maximum.accumulate(depth) + 1) * self.proposer.seconds_per_round(len(offers))
@@ -96,3 +96,9 @@ class Speculator:
         if self.needs_tokens:  # otherwise this step only turns waiting for tokens back on
             self._credit -= price
         return count
+
+
+def _expected_tokens(seq: Sequence) -> int:
+    """Over which a proposer's set-up must pay off. An answer may end early, so expect as much again."""
+    made = len(seq.tokens) - len(seq.group.request.prompt)
+    return min(seq.limit - seq.goal + 1, _SHORTEST_ANSWER + made)

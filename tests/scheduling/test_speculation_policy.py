@@ -18,21 +18,26 @@ def sequence(tokens, arrival=0):
 
 
 class Guesser:
+    def __init__(self, setup):
+        self.setup = setup
+
     def offer(self, seq, most):
-        return Offer(most)
+        return Offer(most, setup_seconds=self.setup)
 
     def seconds_per_round(self, seqs):
         return 0.15
 
     def propose(self, wanted):
+        self.setup *= not wanted
         return {seq: [0] * count for seq, count in wanted.items()}
 
 
-def drafts_per_step(seqs, acceptances):
+def drafts_per_step(seqs, acceptances, setup=0):
     """A step takes one second up to 8 tokens, and is bound by arithmetic beyond."""
     rng, times, drafted = random.Random(0), StepTimes(), []
     cache = PagedCache(20_000, seqs, 2**15, Retention(16), None)
-    scheduler, speculator = Scheduler(cache, seqs, 512), Speculator(Guesser(), cache, times, 4, fixed=False)
+    scheduler = Scheduler(cache, seqs, 512)
+    speculator = Speculator(Guesser(setup), cache, times, 4, fixed=False)
     for arrival in range(seqs):
         scheduler.add(sequence([0], arrival))
     for acceptance in acceptances:
@@ -58,6 +63,11 @@ def test_the_length_falls_to_zero_keeps_probing_and_recovers():
     assert min(drafted[50:100]) >= 2
     assert 0 < sum(map(bool, drafted[300:500])) < 20
     assert min(drafted[-50:]) >= 2
+
+
+def test_a_costly_set_up_waits_until_the_answer_has_proved_long():
+    drafted = drafts_per_step(1, [0.9] * 200, setup=30)
+    assert not any(drafted[:30]) and min(drafted[-50:]) >= 2
 
 
 def test_a_device_that_is_busy_only_gets_probes():
