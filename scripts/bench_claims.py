@@ -1,7 +1,6 @@
 """The field's claims about KV caches, measured on jkv. Run it with nothing else running."""
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import random
@@ -11,6 +10,7 @@ import time
 from pathlib import Path
 
 from jkv.models.checkpoint import Checkpoint
+from jkv.models.families import config_from_dict, config_to_dict
 from jkv.models.loading import random_params
 from jkv.models.saving import save_checkpoint
 from scripts.experiments import Rows, Stepper, command_line, random_tokens, run, timed
@@ -128,9 +128,8 @@ def heads(args: argparse.Namespace) -> Rows:
     """A decode step for 8 sequences of 2,048 tokens, on six random layers of the model's shape."""
     config = Checkpoint.open(args.model).config
     for kv_heads in dict.fromkeys((config.num_heads, config.num_kv_heads, 1)):
-        small = dataclasses.replace(
-            config, num_kv_heads=kv_heads, num_layers=6, attention=config.attention[:6], vocab_size=256
-        )
+        shape = {"num_key_value_heads": kv_heads, "num_hidden_layers": 6, "vocab_size": 256}
+        small = config_from_dict(config_to_dict(config) | shape)
         with tempfile.TemporaryDirectory() as folder:
             save_checkpoint(
                 Path(folder),

@@ -38,6 +38,8 @@ def drafts_per_step(seqs, acceptances, setup=0):
     cache = PagedCache(20_000, seqs, 2**15, Retention(16), None)
     scheduler = Scheduler(cache, seqs, 512)
     speculator = Speculator(Guesser(setup), cache, times, 4, fixed=False)
+    if setup:
+        times.record(512, 64)  # the long prompt
     for arrival in range(seqs):
         scheduler.add(sequence([0], arrival))
     for acceptance in acceptances:
@@ -66,7 +68,7 @@ def test_the_length_falls_to_zero_keeps_probing_and_recovers():
 
 
 def test_a_costly_set_up_waits_until_the_answer_has_proved_long():
-    drafted = drafts_per_step(1, [0.9] * 200, setup=30)
+    drafted = drafts_per_step(1, [0.9] * 200, setup=15)
     assert not any(drafted[:30]) and min(drafted[-50:]) >= 2
 
 
