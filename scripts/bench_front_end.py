@@ -130,7 +130,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     for run, defaults in (
         (busy, {"callers": 256, "step_ms": 10.0, "seconds": 20.0}),
-        (throughput, {"model": DEFAULT_MODEL, "callers": 32, "prompt_tokens": 32, "tokens": 64, "rounds": 5}),
+        (throughput, {"model": DEFAULT_MODEL, "callers": 32, "prompt_tokens": 32, "tokens": 64, "rounds": 7}),
     ):
         command = commands.add_parser(run.__name__)
         command.set_defaults(run=run)

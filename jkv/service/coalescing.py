@@ -9,6 +9,8 @@ from jkv.messages import Event
 # After a round of messages, the next waits this many times as long as that one took. gRPC does about as much
 # again in the background, and accepts one call a turn of the event loop, so a busy loop would admit nobody.
 REST = 4
+# An engine on the CPU loses the time that the front end takes: all its threads wait for the displaced one.
+REST_BESIDE_A_CPU_ENGINE = 60
 MAX_REST_SECONDS = 0.5
 # A delivery wakes the streams in one turn of the event loop, and they write in the next.
 _TURNS_IN_A_ROUND = 2
@@ -19,6 +21,7 @@ class Coalescer:
 
     def __init__(self, deliver: Callable[[list[Event]], None]) -> None:
         self.deliver = deliver
+        self.rest = REST
         self._held: dict[int, list[Event]] = {}
         self._rounds: asyncio.Task[None] | None = None
 
@@ -44,7 +47,6 @@ class Coalescer:
             self.flush()
             for _ in range(_TURNS_IN_A_ROUND):
                 await asyncio.sleep(0)
-            if (
-                rest := min(REST * (clock() - start), MAX_REST_SECONDS)
-            ) > 0.002:  # or it is not worth a timer
+            rest = min(self.rest * (clock() - start), MAX_REST_SECONDS)
+            if rest > 0.002:  # or it is not worth a timer
                 await asyncio.sleep(rest)

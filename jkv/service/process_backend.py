@@ -17,7 +17,7 @@ from typing import Any
 
 from jkv.errors import Error, Unavailable
 from jkv.messages import EngineInfo, Event, Request
-from jkv.service.coalescing import Coalescer
+from jkv.service.coalescing import REST_BESIDE_A_CPU_ENGINE, Coalescer
 from jkv.service.engine_process import CLOSE_SECONDS, HEADER, Launch, frame
 from jkv.service.metrics import Metrics
 
@@ -130,6 +130,8 @@ class ProcessBackend(asyncio.Protocol):
                 future.set_exception(error) if error else future.set_result(value)
             case "ready", info:
                 self.info = info
+                if info.device == "cpu":
+                    self._coalescer.rest = REST_BESIDE_A_CPU_ENGINE
                 self.ready.set_result(None)
             case "stopped", error:
                 self._stop(error)
