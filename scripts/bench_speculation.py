@@ -68,15 +68,17 @@ def engines(model: str, draft: str) -> dict[str, jkv.LLM]:
 
 
 def compare(args: argparse.Namespace, work: str, batches: list[list], tokens: int, skip: str = "?") -> Rows:
-    """Each batch runs on every engine in turn. Time includes the prompt."""
+    """Each batch runs on every engine in turn, there and back. The better time counts, prompt and all."""
     llms = {name: llm for name, llm in engines(args.model, args.draft).items() if not name.endswith(skip)}
     before = {name: llm.stats() for name, llm in llms.items()}
     seconds: dict[str, float] = defaultdict(float)
+    params = jkv.SamplingParams(temperature=0, max_tokens=tokens)
     for batch in batches:
-        for name, llm in llms.items():
-            seconds[name] += timed(llm.generate, batch, jkv.SamplingParams(temperature=0, max_tokens=tokens))[
-                0
-            ]
+        times = defaultdict(list)
+        for name in (*llms, *reversed(llms)):
+            times[name].append(timed(llms[name].generate, batch, params)[0])
+        for name, pair in times.items():
+            seconds[name] += min(pair)
     counts = {
         name: {key: value - before[name][key] for key, value in llm.stats().items()}
         for name, llm in llms.items()

@@ -40,6 +40,7 @@ def drafts_per_step(seqs, acceptances, setup=0):
     speculator = Speculator(Guesser(setup), cache, times, 4, fixed=False)
     if setup:
         times.record(512, 64)  # the long prompt
+        times.record(1, 1)
     for arrival in range(seqs):
         scheduler.add(sequence([0], arrival))
     for acceptance in acceptances:
