@@ -1,6 +1,6 @@
 """Draws reports of compare_peers.py: a panel for each model, with speeds relative to llama.cpp's.
 
-python -m scripts.plot_peers 135M.json 360M.json --out speed.svg
+python -m scripts.plot_peers 135M.json 360M.json --out speed.png
 """
 
 import argparse
