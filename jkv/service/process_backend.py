@@ -130,7 +130,7 @@ class ProcessBackend(asyncio.Protocol):
                 future.set_exception(error) if error else future.set_result(value)
             case "ready", info:
                 self.info = info
-                if info.device == "cpu":
+                if info and info.device == "cpu":  # hosts that follow have none
                     self._coalescer.rest = REST_BESIDE_A_CPU_ENGINE
                 self.ready.set_result(None)
             case "stopped", error:
