@@ -51,7 +51,9 @@ def model_config(model: str) -> ModelConfig:
         raise InvalidConfig(f"--limits needs the model's config.json, from --model: {error}") from None
 
 
-def share_of_limit(info: dict[str, Any], report: Report, timings: list[Timing], limits: Limits) -> Report:
+def share_of_limit(
+    config: ModelConfig, info: dict[str, Any], report: Report, timings: list[Timing], limits: Limits
+) -> Report:
     """The least that the run's steps had to read and compute, over what its devices could have in that time.
 
     Each step reads the weights, and each output token after the first reads its sequence's cache.
@@ -64,7 +66,6 @@ def share_of_limit(info: dict[str, Any], report: Report, timings: list[Timing], 
     names = {"dtype", "quantization", "kv_cache_dtype", "page_size", "window", "sink_tokens", "stride"}
     names |= {"sparse_pages", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
     options = EngineOptions(**{name: info["options"][name] for name in names})
-    config = model_config(info["model"])
     program = Program(config, options, jax.local_devices()[:1], check=False)
 
     weights = plan.decode_bytes(program, 0, 1)

@@ -66,10 +66,14 @@ def run(
         async with engine:
             info, timed = await engine.info(), Run(JkvTarget(engine), workload)
             info |= {"model": model or info["model"], "replicas": len(set(server or [""]))}
-            if measured:
-                serving_limit.model_config(info["model"])  # fails before the run and not after it
+            # Before the run, so that a missing config does not cost its results.
+            config = serving_limit.model_config(info["model"]) if measured else None
             report = await timed.measure(prompts)
-        limit = measured and serving_limit.share_of_limit(info, report, timed.timings, measured)
+        limit = (
+            config
+            and measured
+            and serving_limit.share_of_limit(config, info, report, timed.timings, measured)
+        )
         return {"model": info["model"], "device": info["device"]} | report | {"limit": limit}
 
     if url:

@@ -120,6 +120,7 @@ def test_share_of_the_limit_by_hand(tiny_llama):
     options = EngineOptions(dtype="float32", max_model_len=512, max_num_seqs=4, max_num_batched_tokens=16)
     info = {"model": str(tiny_llama), "options": options.model_dump(), "replicas": 2}
     limit = serving_limit.share_of_limit(
+        serving_limit.model_config(str(tiny_llama)),
         info,
         {"steps": 101, "seconds": 3},
         [Timing(0, prompt_tokens=300, cached_tokens=100, output_tokens=101)],
