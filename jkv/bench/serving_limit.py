@@ -32,7 +32,7 @@ def measure_limits() -> Limits:
     import jax
 
     from jkv.bench import kernel_timing, kernel_work
-    from jkv.runtime.device import configure_jax
+    from jkv.runtime.jax_setup import configure_jax
     from pallas_kernels.attention.interface import Heads
     from pallas_kernels.formats import FORMATS
 

@@ -20,7 +20,7 @@ from jkv.messages import EngineInfo, Event, Request
 from jkv.options import EngineOptions
 from jkv.params import MAX_BEAM_WIDTH
 from jkv.runtime.commands import TOP, Stepped
-from jkv.runtime.device import configure_jax
+from jkv.runtime.jax_setup import configure_jax
 from jkv.scheduling.beams import BeamSearch
 from jkv.scheduling.sequence import Group, Sequence, Work
 from jkv.text.grammar import Grammars

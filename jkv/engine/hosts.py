@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 from jkv.engine.startup import start
 from jkv.errors import InvalidConfig
 from jkv.options import EngineOptions
-from jkv.runtime.device import configure_jax
+from jkv.runtime.jax_setup import configure_jax
 
 logger = logging.getLogger(__name__)
 

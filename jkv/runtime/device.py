@@ -1,8 +1,6 @@
 """Holds the weights and the state, and runs the stream of commands on them."""
 
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,16 +14,6 @@ from jkv.runtime.program import Program, outside_layers, pack
 from jkv.runtime.state import State
 
 Listener = Callable[[int, Command, np.ndarray | None], None]
-
-
-def configure_jax() -> None:
-    """Turns the persistent compile cache on, and lets the pool use all of a GPU. The user's settings win."""
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.96")
-    if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(home / "jkv" / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 class _Model:
