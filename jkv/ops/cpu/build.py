@@ -1,6 +1,7 @@
 """Compiles the C++ sources into a shared library, once for each source, compiler, processor and jaxlib."""
 
 import atexit
+import contextlib
 import fcntl
 import hashlib
 import logging
@@ -32,8 +33,8 @@ def build() -> Path:
     """The library's path. Processes that ask at once wait for one of them to compile it."""
     command = compiler_command()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jkv" / "kernels"
-    library = cache / f"{_key(command)}.so"
-    if library.exists():
+    key = _key(command)
+    if library := _find_whole(cache, key):
         return library
     try:
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,16 +43,31 @@ def build() -> Path:
         logger.warning("The CPU kernels cannot be cached, so every start compiles them: %s", error)
         cache = Path(tempfile.mkdtemp(prefix="jkv-kernels-"))
         atexit.register(shutil.rmtree, cache, ignore_errors=True)
-        library = cache / library.name
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            logger.info("Compiling the CPU kernels, once")
-            with tempfile.TemporaryDirectory(dir=cache) as folder:
-                partial = Path(folder) / library.name
-                _compile(command, partial)
-                partial.replace(library)
-    return library
+        if library := _find_whole(cache, key):
+            return library
+        for damaged in cache.glob(f"{key}-*.so"):
+            logger.warning("The cached CPU kernels are damaged, so they are compiled again: %s", damaged)
+            damaged.unlink(missing_ok=True)
+        logger.info("Compiling the CPU kernels, once")
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            partial = Path(folder) / f"{key}.so"
+            _compile(command, partial)
+            return partial.replace(cache / _name(key, partial))
+
+
+def _name(key: str, library: Path) -> str:
+    """The name holds a checksum, because loading a damaged library can kill the process with no message."""
+    return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _find_whole(cache: Path, key: str) -> Path | None:
+    with contextlib.suppress(OSError):  # it is unreadable, or another process is replacing it
+        for library in cache.glob(f"{key}-*.so"):
+            if library.name == _name(key, library):
+                return library
+    return None
 
 
 def compiler_command() -> list[str]:

@@ -15,7 +15,7 @@ def compiler(tmp_path, monkeypatch):
     """A stand-in that takes a moment, counts its runs in `runs` and writes its last argument."""
     script = tmp_path / "cxx"
     script.write_text(
-        f'#!/bin/sh\necho >> "{tmp_path}/runs"\nsleep 0.1\nfor last; do :; done\necho > "$last"\n'
+        f'#!/bin/sh\necho >> "{tmp_path}/runs"\nsleep 0.1\nfor last; do :; done\necho code > "$last"\n'
     )
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
@@ -61,7 +61,22 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_build(compiler, monkey
     assert build.build().exists()
 
 
-def test_a_damaged_library_is_a_reason_and_is_built_again(compiler):
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: b"\0" + data[1:]],
+    ids=["cut in half", "empty", "one byte changed"],
+)
+def test_a_damaged_library_is_built_again_before_it_is_loaded(damage, compiler, caplog):
+    path = build.build()
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: build.build().read_bytes(), range(4))) == {whole}
+    assert compiler.with_name("runs").read_text() == "\n\n"
+    assert caplog.text.count("are damaged") == 1
+
+
+def test_a_library_that_does_not_load_is_a_reason_and_is_built_again(compiler):
     assert ".so" in library.available.__wrapped__()
     build.build()
     assert compiler.with_name("runs").read_text() == "\n\n"
