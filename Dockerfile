@@ -14,7 +14,7 @@ FROM python:3.12-slim AS cpu
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 ENV EXTRA=""
 
-# Naming the platform makes a missing device an error. JAX would otherwise fall back to the CPU.
+# Naming the platform makes a device that fails to start an error. JAX would otherwise fall back to the CPU.
 FROM python:3.12-slim AS tpu
 ENV EXTRA="[tpu]" JAX_PLATFORMS=tpu,cpu
 
