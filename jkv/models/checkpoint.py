@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import hashlib
 import json
 import os
@@ -11,15 +10,16 @@ import re
 import reprlib
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from jkv.errors import ModelError
 from jkv.models import hub
 from jkv.models.config import ModelConfig
+from jkv.models.contents import TEXT_FILES, check_no_adapter, no_config, no_weights
 from jkv.models.families import read_config
-from jkv.models.tensors import READ_BYTES, AnyPath, opened, weight_files
+from jkv.models.storage import AnyPath, access_advice, opened, storage_errors, storage_path
+from jkv.models.tensors import READ_BYTES, weight_files
 
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 # In a wheel, then in a source tree.
@@ -48,14 +48,14 @@ class Checkpoint:
                 if weights:
                     raise ModelError(f"{name} is a file; pass the folder with config.json and safetensors")
                 return cls(name, _local(source.parent), read_config(source))
+            if weights:
+                check_no_adapter(name, lambda file: (source / file).exists())
             if not (source / "config.json").exists():
-                raise ModelError(
-                    f"{name} has no config.json. jkv reads transformers checkpoints in safetensors"
-                )
+                raise no_config(name)
             config = read_config(source / "config.json")
             files = weight_files(source) if weights else []
             if weights and not files:
-                raise hub.no_weights(name, (file.name for file in source.iterdir()))
+                raise no_weights(name, (file.name for file in source.iterdir()))
             for file in files:
                 if not file.exists():
                     raise ModelError(f"{name} lacks {file.name}, which its index lists. Download or copy it")
@@ -78,34 +78,12 @@ def shapes() -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("*.json"))}
 
 
-def storage_path(name: str | os.PathLike[str]) -> AnyPath:
-    """A local path, or for a URL an `etils.epath` one. `file://` takes the second route to a local folder."""
-    name = os.fspath(name)
-    if "://" not in name:
-        return Path(os.path.expanduser(name))
-    if not name.startswith(("gs://", "s3://", "az://", "file://")):
-        raise ModelError(f"{name} is not a storage URL (gs://, s3://, az://). A hub id looks like owner/name")
-    from etils import epath
-
-    return epath.Path(name.removeprefix("file://"))
-
-
-@contextlib.contextmanager
-def storage_errors(name: object) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise ModelError(
-            f"{name} needs its storage driver (gcsfs for gs://, s3fs for s3://): {error}"
-        ) from error
-    except OSError as error:
-        raise ModelError(f"cannot use {name}: {error}") from error
-
-
 def _locate(name: str, weights: bool) -> AnyPath:
     path = storage_path(name)
     if name and path.exists():
         return path
+    if "://" in name:  # A store may hide what the caller is not allowed to read.
+        raise ModelError(f"{name} does not exist{access_advice(name)}")
     if name in shapes():
         if weights:
             raise ModelError(
@@ -130,19 +108,26 @@ def _local(folder: AnyPath) -> Path:
         return folder
     copy = Path(tempfile.mkdtemp(prefix="jkv-model-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
-    for name in ("config.json", *hub.TEXT_FILES):
+    for name in ("config.json", *TEXT_FILES):
         if (folder / name).exists():
             (copy / name).write_bytes((folder / name).read_bytes())
     return copy
 
 
+def _hub_sha256(link: Path) -> str | None:
+    """The hub cache names a blob by its SHA-256, which holds unless it was written to after being linked."""
+    # One link at a time: a blob that came through Xet is itself a link, to a file named by another hash.
+    while link.is_symlink():
+        blob = link.parent / link.readlink()
+        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+            return blob.name if blob.stat().st_mtime_ns <= link.lstat().st_mtime_ns else None
+        link = blob
+    return None
+
+
 def _sha256(file: AnyPath) -> str:
-    if isinstance(file, Path) and file.is_symlink():
-        # The hub cache names a blob by its SHA-256, which holds unless it was written to after being linked.
-        blob = file.resolve()
-        named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
-        if named and blob.stat().st_mtime_ns <= file.lstat().st_mtime_ns:
-            return blob.name
+    if isinstance(file, Path) and (known := _hub_sha256(file)):
+        return known
     digest = hashlib.sha256()
     with opened(file) as stream:
         while chunk := stream.read(READ_BYTES):

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.numpy
 
 from jkv.errors import ModelError
-from jkv.models.checkpoint import storage_errors, storage_path
 from jkv.models.config import ModelConfig, param_specs
+from jkv.models.contents import TEXT_FILES
 from jkv.models.families import FAMILIES, config_to_dict
-from jkv.models.hub import TEXT_FILES
 from jkv.models.layout import Stored, stored_tensors
+from jkv.models.storage import storage_errors, storage_path
 from jkv.models.tensors import INDEX, WEIGHTS
 
 _MODEL_FILES = ("config.json", WEIGHTS, INDEX, "model-*-of-*.safetensors")

@@ -5,18 +5,18 @@ The safetensors library maps a local file, whose pages would stay resident besid
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from jkv.errors import ModelError
+from jkv.models.storage import AnyPath, opened
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -25,8 +25,6 @@ READ_BYTES = 1 << 22
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _DAMAGED = "Delete the file and download or copy it again"
-
-AnyPath = Any  # A pathlib.Path or an etils.epath.Path, which is slow to import.
 
 
 @dataclass(frozen=True)
@@ -69,15 +67,6 @@ class Tensor:
             data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
             filled += len(chunk)
         return data.view(_DTYPES[self.dtype]).reshape(self.shape)
-
-
-@contextlib.contextmanager
-def opened(file: AnyPath) -> Iterator[IO[bytes]]:
-    try:
-        with file.open("rb") as stream:
-            yield stream
-    except OSError as error:
-        raise ModelError(f"cannot read {file}: {error.strerror or error}") from error
 
 
 def read_json(file: AnyPath) -> dict[str, Any]:

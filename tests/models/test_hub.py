@@ -1,153 +1,172 @@
-"""Downloads, by the real hub client in a process of its own, from a stand-in hub on loopback."""
+"""Downloads, by the real hub client, from a stand-in hub on loopback."""
 
-import hashlib
-import json
-import os
-import subprocess
-import sys
+import math
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from jkv.models.checkpoint import Checkpoint
+from jkv.models.contents import TEXT_FILES
 from jkv.models.loading import read_params
 from jkv.models.saving import save_checkpoint
 from tests import tiny
+from tests.models.fake_hub import COMMIT, FakeHub
 
-COMMIT = "c" * 40
-OPEN = """
-import json, sys
-from jkv.errors import ModelError
-from jkv.models.checkpoint import Checkpoint
-
-def attempt(name):
-    try:
-        checkpoint = Checkpoint.open(name.removeprefix("config:"), weights=not name.startswith("config:"))
-    except ModelError as error:
-        return str(error)
-    files = sorted(f.name for f in checkpoint.folder.iterdir())
-    return {"fingerprint": checkpoint.fingerprint(), "files": files}
-
-print(json.dumps({name: attempt(name) for name in sys.argv[1:]}))
-"""
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        status, error, body = self.find(self.path.partition("?")[0].strip("/").split("/"))
-        self.send_response(status)
-        headers = {
-            "X-Repo-Commit": COMMIT,
-            "ETag": hashlib.sha256(body).hexdigest(),
-            "Content-Length": len(body),
-        }
-        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def find(self, parts):
-        root = self.server.root
-        match parts:
-            case ["api", "models", "owner", repo, "tree", _]:
-                files = [
-                    {"type": "file", "path": f.name, "size": 1, "oid": "0"} for f in (root / repo).iterdir()
-                ]
-                return 200, None, json.dumps(files).encode()
-            case ["owner", "gated", *_]:
-                return 401, "GatedRepo", b""
-            case ["owner", repo, "resolve", revision, name] if (root / repo).is_dir():
-                if revision not in ("main", COMMIT):
-                    return 404, "RevisionNotFound", b""
-                file = root / repo / name
-                return (200, None, file.read_bytes()) if file.exists() else (404, "EntryNotFound", b"")
-        return 404, "RepoNotFound", b""
-
-    def log_message(self, *args):
-        pass
+SHARD = "model-00002-of-00003.safetensors"
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory):
+def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
-    single = Checkpoint.open(tiny.write_model(root / "single"))
+    for name in ("single", "planned", "pickled", "unsupported", "adapted", "forbidden", "gated", "unserved"):
+        tiny.write_model(root / name)
+    single = Checkpoint.open(root / "single")
     params = {spec.name: array for spec, array in read_params(single)}
-    save_checkpoint(root / "sharded", single.config, params, text_files=single.folder, shard_bytes=200_000)
+    for name in ("sharded", "holed"):
+        save_checkpoint(root / name, single.config, params, text_files=single.folder, shard_bytes=200_000)
+    (root / "holed" / SHARD).unlink()
     (root / "single/modeling.py").write_text("raise SystemExit")
-    (tiny.write_model(root / "pickled") / "model.safetensors").rename(root / "pickled/pytorch_model.bin")
-    (tiny.write_model(root / "unsupported") / "config.json").write_text('{"model_type": "mamba"}')
-    tiny.write_model(root / "planned")
+    (root / "pickled/model.safetensors").rename(root / "pickled/pytorch_model.bin")
+    (root / "unsupported/config.json").write_text('{"model_type": "mamba"}')
+    for name in ("adapted", "adapter", "empty"):
+        (root / name).mkdir(exist_ok=True)
+        (root / name / ("README.md" if name == "empty" else "adapter_config.json")).write_text("{}")
+    return root
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.paths = root, []
+
+@pytest.fixture
+def hub(root):
+    with FakeHub(root) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-
-        def run(*names, **variables):
-            env = {k: v for k, v in os.environ.items() if not k.upper().startswith(("HF_", "HUGGING"))}
-            env |= {
-                "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-                "HF_HOME": str(root / "home"),
-                "HF_HUB_DISABLE_TELEMETRY": "1",
-                "no_proxy": "127.0.0.1",
-            }
-            command = [sys.executable, "-c", OPEN, *names]
-            done = subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=300)
-            assert done.returncode == 0, done.stderr
-            return json.loads(done.stdout), done.stderr
-
-        repos = ("single", "sharded", "pickled", "unsupported", "gated", "absent", "planned@v2")
-        server.run = run
-        server.first, server.stderr = run(
-            *(f"owner/{r}" for r in repos), "config:owner/planned", TQDM_POSITION="-1"
-        )
         yield server
         server.shutdown()
 
 
-@pytest.mark.parametrize("repo", ["single", "sharded"])
-def test_a_download_brings_weights_and_tokenizer_but_no_code(hub, repo):
-    result = hub.first[f"owner/{repo}"]
-    assert result["fingerprint"] == Checkpoint.open(hub.root / repo).fingerprint()
-    assert set(result["files"]) == {file.name for file in (hub.root / repo).iterdir()} - {"modeling.py"}
+def whole(hub, repo):
+    files = sorted(file.name for file in (hub.root / repo).iterdir() if file.suffix != ".py")
+    return {"fingerprint": Checkpoint.open(hub.root / repo).fingerprint(), "files": files}
+
+
+def downloads(hub):
+    """The name and first byte of each file that the last run fetched."""
+    gets = [(path, start) for method, path, start in hub.requests if method == "GET" and "/resolve/" in path]
+    return [(path.rpartition("/")[2], start) for path, start in gets]
+
+
+def test_a_model_is_listed_once_fetched_without_code_and_then_needs_no_network(hub, tmp_path):
+    first = hub.run(tmp_path, "owner/single", "owner/sharded", "config:owner/planned", TQDM_POSITION="-1")
+    assert first["owner/single"] == whole(hub, "single")
+    assert first["owner/sharded"] == whole(hub, "sharded")
+    assert {*first["config:owner/planned"]["files"], "model.safetensors"} == {*whole(hub, "planned")["files"]}
+    assert "model.safetensors" not in first["config:owner/planned"]["files"]
     assert "model.safetensors:" in hub.stderr and "100%" in hub.stderr
+    paths = [path.split("/") for _, path, _ in hub.requests]
+    assert [path[4] for path in paths if "tree" in path] == ["single", "sharded", "planned"]
+    assert all((hub.root / path[2] / path[-1]).exists() for path in paths if "resolve" in path)
+
+    again = hub.run(tmp_path, "owner/single", f"owner/sharded@{COMMIT}", "config:owner/planned")
+    assert list(again.values()) == list(first.values())
+    assert not hub.requests
 
 
-@pytest.mark.parametrize(
-    ("repo", "words"),
-    [
-        ("pickled", ["only pickle weights", "save_pretrained"]),
-        ("unsupported", ["mamba", "llama"]),
-        ("gated", ["is gated", "HF_TOKEN"]),
-        ("absent", ["nor a model on the hub", "spelling"]),
-        ("planned@v2", ["no revision 'v2'"]),
-    ],
-)
-def test_a_refusal_gives_the_cause_and_the_fix(hub, repo, words):
-    assert all(word in hub.first[f"owner/{repo}"] for word in words), hub.first
+@pytest.mark.parametrize("coded", [False, True], ids=["mirror", "hub"])
+def test_a_refusal_gives_the_cause_and_the_cure_before_any_weights_arrive(hub, tmp_path, coded):
+    hub.coded = coded
+    hub.refusals = {
+        "/gated/resolve/": (403, "GatedRepo", "You are not in the authorized list."),
+        "/forbidden/resolve/": (403, None, "Enable access to gated repositories in your token."),
+        "/walled/": (403, None, None),
+        "/expired/": (401, None, "Invalid credentials in Authorization header"),
+        "/down/": (503, None, "Back \x1b[2Jsoon"),
+        f"/unserved/resolve/{COMMIT}/tokenizer_config.json": (404, None, None),
+    }
+    expected = {
+        "pickled": ["only pickle weights", "save_pretrained"],
+        "unsupported": ["mamba", "llama"],
+        "empty": ["has no config.json"],
+        "holed": [f"lacks {SHARD}"],
+        "adapted": ["PEFT adapter", "merge_and_unload"],
+        "adapter": ["PEFT adapter", "merge_and_unload"],
+        "absent": ["nor a model on the hub", "spelling", "404"],
+        "planned@v2": ["no revision 'v2'" if coded else "and the revision"],
+        "gated": ["is gated", "HF_TOKEN", "403 Forbidden", "not in the authorized list"],
+        "forbidden": ["HF_TOKEN", "403 Forbidden", "Enable access to gated repositories"],
+        "walled": ["HF_TOKEN", "403 Forbidden"],
+        "expired": ["HF_TOKEN", "401 Unauthorized", "Invalid credentials"],
+        "down": ["Retry later", "503", "Back  [2Jsoon"],
+        "unserved": ["does not serve", "404", "tokenizer_config.json"],
+    }
+    results = hub.run(tmp_path, *(f"owner/{repo}" for repo in expected))
+    for repo, words in expected.items():
+        message = results[f"owner/{repo}"]
+        assert all(word in message for word in words) and "network" not in message, (repo, message)
+    assert not [name for name, _ in downloads(hub) if name.endswith((".safetensors", ".bin"))]
 
 
-def test_weights_that_will_not_be_used_are_not_fetched(hub):
-    assert "config.json" in hub.first["config:owner/planned"]["files"]
-    unused = [path for path in hub.paths if "/planned/" in path or "/unsupported/" in path]
-    assert not [path for path in unused if "safetensors" in path]
-    assert not [path for path in hub.paths if path.endswith(".bin")]
+def test_a_cut_off_file_resumes_where_it_stopped(hub, tmp_path):
+    hub.cuts = {"model.safetensors": 2}
+    assert hub.run(tmp_path, "owner/single")["owner/single"] == whole(hub, "single")
+    size = (hub.root / "single/model.safetensors").stat().st_size
+    starts = [start / size for name, start in downloads(hub) if name == "model.safetensors"]
+    assert starts == pytest.approx([0, 0.5, 0.75], abs=0.01)
 
 
-def test_a_cached_model_needs_no_network(hub):
-    before = len(hub.paths)
-    again, _ = hub.run("owner/single", f"owner/sharded@{COMMIT}", "config:owner/planned")
-    assert list(again.values()) == [
-        hub.first[n] for n in ("owner/single", "owner/sharded", "config:owner/planned")
-    ]
-    assert len(hub.paths) == before
+def test_a_failed_download_is_never_accepted_and_the_next_fetches_only_the_rest(hub, tmp_path):
+    jobs = (
+        "owner/sharded",
+        f"owner/sharded@{COMMIT}",
+        "config:owner/planned",
+        f"config:owner/planned@{COMMIT}",
+    )
+    hub.cuts = {SHARD: math.inf, f"planned/resolve/{COMMIT}/tokenizer_config.json": math.inf}
+    assert all("finished files are kept" in message for message in hub.run(tmp_path, *jobs).values())
+    offline = hub.run(tmp_path, *jobs, "owner/other", "config:llama-3-8", HF_HUB_OFFLINE="1")
+    assert all("hub cannot be reached" in message for message in offline.values()), offline
+    assert "llama-3-8b" in offline["config:llama-3-8"]
+
+    hub.cuts = {}
+    assert hub.run(tmp_path, *jobs)["owner/sharded"] == whole(hub, "sharded")
+    rest = [SHARD, "model-00003-of-00003.safetensors", "tokenizer_config.json"]
+    assert [name for name, _ in downloads(hub)] == rest
 
 
-def test_with_no_network_a_missing_or_partial_model_is_explained(hub):
-    results, _ = hub.run("owner/other", "owner/planned", "config:llama-3-8", HF_HUB_OFFLINE="1")
-    assert all("hub cannot be reached" in message for message in results.values()), results
-    assert "llama-3-8b" in results["config:llama-3-8"]
+def test_a_half_made_snapshot_with_no_list_is_refused_offline_and_finished_online(hub, tmp_path):
+    hub.run(
+        tmp_path,
+        "fetch:owner/planned:config.json,tokenizer.json",  # What jkv 0.1.0 left at a mirror's first 404.
+        "fetch:owner/single:config.json,tokenizer.json,model.safetensors",
+        "fetch:owner/forbidden:config.json,tokenizer.json",
+    )
+    jobs = ("config:owner/planned", "owner/planned", "owner/single")
+    offline = hub.run(tmp_path, *jobs, HF_HUB_OFFLINE="1")
+    assert all("not complete in the local cache" in message for message in offline.values()), offline
+
+    hub.refusals = {"/forbidden/tree/": (403, None, "No listing")}
+    online = hub.run(tmp_path, *jobs, "config:owner/forbidden")
+    assert "tokenizer_config.json" in online["config:owner/planned"]["files"]
+    assert [online["owner/planned"], online["owner/single"]] == [whole(hub, "planned"), whole(hub, "single")]
+    assert "403" in online["config:owner/forbidden"] and "No listing" in online["config:owner/forbidden"]
+
+
+def test_a_finished_snapshot_with_no_list_opens_offline_and_is_checked_once_online(hub, tmp_path):
+    hub.coded = True
+    blind = ",".join(("config.json", *TEXT_FILES))  # As jkv 0.1.0 asked.
+    hub.run(
+        tmp_path,
+        f"fetch:owner/single:{blind},model.safetensors",
+        f"fetch:owner/adapted:{blind},model.safetensors",
+        f"fetch:owner/planned:{blind}",
+        "fetch:owner/gated:config.json,tokenizer.json,tokenizer_config.json,model.safetensors",
+    )
+    jobs = ("owner/single", "config:owner/planned", "owner/gated")
+    hub.refusals = {"/": (503, None, None)}
+    unchecked = hub.run(tmp_path, *jobs)
+    assert unchecked["owner/single"] == whole(hub, "single")
+    assert all(isinstance(result, dict) for result in unchecked.values()), unchecked
+    assert hub.run(tmp_path, *jobs, HF_HUB_OFFLINE="1") == unchecked
+
+    hub.refusals = {}
+    checked = hub.run(tmp_path, *jobs, "owner/adapted")
+    assert downloads(hub) == [("generation_config.json", 0)]
+    assert checked["owner/gated"] == whole(hub, "gated") and "PEFT adapter" in checked["owner/adapted"]
+    assert hub.run(tmp_path, *jobs, "owner/adapted") == checked and not hub.requests

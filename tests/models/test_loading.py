@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import pickle
@@ -212,15 +213,35 @@ def test_the_fingerprint_follows_content_not_place(tmp_path, folder):
     assert Checkpoint.open(folder).fingerprint() != first
 
 
-def test_a_hub_blob_is_known_by_its_name_until_it_is_written_to(tmp_path, folder):
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_hub_blob_is_known_by_its_name_until_it_is_written_to(tmp_path, folder, monkeypatch, xet):
     hashed = Checkpoint.open(folder).fingerprint()
-    link, blob = folder / "model.safetensors", tmp_path / "blobs" / ("a" * 64)
-    blob.parent.mkdir()
-    link.rename(blob)
-    link.symlink_to(blob)
-    assert Checkpoint.open(folder).fingerprint() != hashed
+    link = folder / "model.safetensors"
+    blob = tmp_path / "blobs" / hashlib.sha256(link.read_bytes()).hexdigest()
+    shared = tmp_path / "blobs/ab" / ("ab" * 32)
+    shared.parent.mkdir(parents=True)
+    link.rename(shared if xet else blob)
+    if xet:
+        blob.symlink_to(f"ab/{shared.name}")
+    link.symlink_to(f"../blobs/{blob.name}")
+    with monkeypatch.context() as patch:
+        patch.setattr("jkv.models.checkpoint.opened", lambda file: pytest.fail("the weights were read"))
+        assert Checkpoint.open(folder).fingerprint() == hashed
+    blob.write_bytes(blob.read_bytes()[:-1] + b"x")
     os.utime(blob, ns=(0, link.lstat().st_mtime_ns + 10**9))
-    assert Checkpoint.open(folder).fingerprint() == hashed
+    assert Checkpoint.open(folder).fingerprint() != hashed
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_refused_rather_than_left_out(folder, name):
+    (folder / name).write_text("{}")
+    assert Checkpoint.open(folder, weights=False).config.family == "llama"
+    for alone in (False, True):
+        if alone:
+            (folder / "config.json").unlink()
+        for model in (folder, f"file://{folder}"):
+            with pytest.raises(ModelError, match=rf"PEFT adapter \({name}\).*merge_and_unload"):
+                Checkpoint.open(model)
 
 
 def test_saving_replaces_a_model_only_when_told_to(tmp_path, folder):
