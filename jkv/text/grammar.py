@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from jkv.errors import GenerationError, InvalidRequest
@@ -148,6 +149,42 @@ class Matcher:
     def _check(state: LLMatcher) -> None:
         if state.is_error():
             raise GenerationError(f"the constraint could not be followed: {_brief(state.get_error())}")
+
+
+def fill_masks(
+    out: np.ndarray, jobs: Sequence[tuple[Matcher, int, Sequence[int]]]
+) -> dict[int, GenerationError]:
+    """For each `(matcher, row, drafts)`, writes to `out[row + j]` the legal tokens after j drafts.
+
+    `out` is contiguous uint32, and token t is bit t % 32 of word t // 32. The rows after an illegal draft or
+    an EOS are left alone, and so are the matchers. Returns the failures, by their place in `jobs`.
+    """
+    ahead = [(matcher._state, row, drafts) for matcher, row, drafts in jobs]
+    depth = 0
+    while ahead:
+        pairs = [(state, row + depth) for state, row, _ in ahead]
+        _executor().unsafe_compute_mask_ptr(pairs, out.ctypes.data, out[0].nbytes, len(out))
+        filled, ahead = ahead, []
+        for state, row, drafts in filled:
+            if depth < len(drafts) and not state.is_stopped():
+                token = drafts[depth]
+                if out.item(row + depth, token // 32) >> token % 32 & 1:
+                    state = state if depth else state.deep_copy()
+                    if state.consume_token(token) and state.stop_reason() != "EndOfSentence":
+                        ahead.append((state, row, drafts))
+        depth += 1
+    return {
+        index: GenerationError(f"the constraint could not be followed: {_brief(matcher._state.get_error())}")
+        for index, (matcher, _, _) in enumerate(jobs)
+        if matcher._state.is_error()
+    }
+
+
+@cache
+def _executor() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor(min(8, len(os.sched_getaffinity(0))))
 
 
 class Grammars:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jkv import GenerationError, InvalidRequest, SamplingParams
-from jkv.text.grammar import Grammars, grammar_for
+from jkv.text.grammar import Grammars, fill_masks, grammar_for
 
 WIDTH = 320  # wider than any of the tokenizers
 
@@ -77,6 +77,21 @@ def test_drafts_get_the_masks_of_stepping_and_change_nothing(tokenizer):
     assert legal(matcher, [a, d, x, eos, a]) == stepped
     assert legal(matcher, [a, a, x]) == stepped[:2]
     assert legal(matcher) == stepped[:1]
+
+
+def test_many_matchers_fill_their_own_rows(tokenizer):
+    start = matcher_for(tokenizer, regex="[a-c][d-f][x-z]")
+    a, d, x = tokenizer.encode_continuation("adx")
+    stepped, broken = legal(start, [a, d, x]), start.copy()
+    with pytest.raises(GenerationError):
+        broken.advance(x)
+    masks = np.zeros((11, WIDTH // 32), np.uint32)
+    jobs = [(start.copy(), 6, [a, d, x, tokenizer.eos_token_ids[0]]), (broken, 5, []), (start, 0, [a, a, x])]
+    failures = fill_masks(masks, [*jobs, (start.copy(), 4, [])])
+    rows = [np.flatnonzero(row).tolist() for row in np.unpackbits(masks.view(np.uint8), 1, bitorder="little")]
+    assert rows[:5] == [*stepped[:2], [], [], stepped[0]] and rows[6:] == [*stepped, []]
+    assert list(failures) == [1] and isinstance(failures[1], GenerationError)
+    assert legal(start) == stepped[:1] and fill_masks(masks, []) == {}
 
 
 def test_an_illegal_token_fails_its_sample(tokenizer):
