@@ -40,6 +40,7 @@ class Request:
     salt: bytes = b""  # the caller's salt and identity
     priority: int = 0  # lower runs first
     grammar: str | None = None  # for llguidance
+    score_from: int = 1  # prompt tokens before this position need no logprob, so they may come from the cache
 
 
 class PromptReport(NamedTuple):

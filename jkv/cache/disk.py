@@ -10,8 +10,10 @@ import os
 import re
 import struct
 import threading
+import time
 import zlib
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -67,10 +69,7 @@ class DiskStore:
         with contextlib.suppress(OSError), path.open("rb") as file:
             header, data = file.read(_HEADER.size), np.frombuffer(file.read(size + 1), np.uint8)
             if len(data) == size and header == _header(key, data):
-                os.utime(path)
-                with self._lock:
-                    if key in self._sizes:
-                        self._sizes.move_to_end(key)
+                self._touch(key, time.time_ns())
                 return data
         logger.warning("disk cache: %s is missing or corrupt, so its page will be recomputed", path)
         self._remove(key)
@@ -97,6 +96,26 @@ class DiskStore:
         with self._lock:
             self._sizes[key] = size
             self._used += size
+
+    def write_best_first(self, pages: Iterable[tuple[bytes, np.ndarray]]) -> None:
+        """Writes pages until they alone fill the store. The next run evicts the last of them first."""
+        now, written = time.time_ns(), set[bytes]()
+        for key, data in pages:
+            if key in written:
+                continue
+            written.add(key)
+            if len(written) * (_HEADER.size + data.nbytes) > self._limit:
+                return
+            self.write(key, np.ascontiguousarray(data))
+            self._touch(key, now - 1000 * len(written))
+
+    def _touch(self, key: bytes, nanoseconds: int) -> None:
+        """Marks a page as used. The file's time carries that to the next run."""
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key.hex(), ns=(nanoseconds, nanoseconds))
+        with self._lock:
+            if key in self._sizes:
+                self._sizes.move_to_end(key)
 
     def _make_room(self, size: int) -> None:
         while True:

@@ -1,6 +1,5 @@
 """Gives sequences their pages: sharing, copy on write, prefix hits, and release behind a window."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +56,6 @@ class PagedCache:
         self.retention = retention
         self.page_size = retention.page_size
         self.most_pages = retention.most_pages  # that a sequence of any length needs
-        self.hit_tokens: Counter[str] = Counter()
         self._root = root
         self._tiers = tiers
         self._coming: dict[bytes, Lease] = {}  # prompt pages that a running sequence will publish
@@ -118,8 +116,6 @@ class PagedCache:
             self.pool.publish(pages[column], lease.keys[column])
         if self._tiers:
             self._tiers.restored([lease.keys[column] for column in away])
-        for tier, _ in hit.found.values():
-            self.hit_tokens[tier] += self.page_size
         self._start(lease, row, hit.tokens, pages)
         for key in lease.keys[hit.tokens // self.page_size :]:
             self._coming.setdefault(key, lease)
@@ -134,6 +130,20 @@ class PagedCache:
         lease.keys = donor.keys[: tokens // self.page_size]
         self._start(lease, row, tokens, pages)
         return True
+
+    def follow(self, lease: Lease, donor: Lease, common: int) -> None:
+        """Swaps its pages after the first `common` tokens for those of an equally long donor."""
+        first = common // self.page_size
+        lease.keys[first:] = donor.keys[first:]
+        for column in range(first, len(lease.pages)):
+            old, new = lease.pages[column], donor.pages[column]
+            if GONE not in (old, new) and old != new:
+                self.pool.share(new)
+                self._assign(lease, column, new)
+                if self.pool.refs[old] == 1:
+                    self.pool.forget(old)
+                self.pool.release(old)
+        lease.fresh = True
 
     def _start(self, lease: Lease, row: int, tokens: int, pages: dict[int, int]) -> None:
         lease.row, lease.fresh = row, True

@@ -26,6 +26,10 @@ class PagePool:
     def cached(self) -> int:
         return len(self._cached)
 
+    def newest_first(self) -> list[tuple[int, bytes]]:
+        """The cached pages with their keys. A prefix is released from its end, so its head comes first."""
+        return [(page, self._keys[page]) for page in reversed(self._cached)]
+
     def allocate(self) -> int:
         """Takes a free page, or else the least recently used cached one. One must be `available`."""
         if not self._free:

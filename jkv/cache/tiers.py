@@ -1,9 +1,11 @@
 """Where evicted pages go: host memory, then disk. Copies and files are handled off the engine's thread."""
 
+import itertools
 import logging
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Pages on their way down take memory too; past this much, evicted pages are dropped.
 _BACKLOG_BYTES = 512 * 2**20
+CLOSE_SECONDS = 8  # less than a server waits for its engine to stop
 
 
 class Tiers:
@@ -28,6 +31,7 @@ class Tiers:
         self._moving: set[bytes] = set()
         self._loaded: dict[bytes, np.ndarray] = {}  # read from disk, and not yet back in the pool
         self._loading: Future | None = None
+        self._closing = False
         self._writer = ThreadPoolExecutor(1, "jkv-offload")
         self._reader = ThreadPoolExecutor(1, "jkv-restore")
 
@@ -87,10 +91,10 @@ class Tiers:
             logger.exception("could not copy evicted pages to the host; they will be recomputed")
         with self._lock:
             self._moving.difference_update(keys)
-        self._spill(self._capacity)
+        self._spill()
 
-    def _spill(self, keep: int) -> None:
-        while len(self._host) > keep:
+    def _spill(self) -> None:
+        while len(self._host) > self._capacity and not self._closing:
             with self._lock:
                 key, data = next(iter(self._host.items()))
             if self._disk:
@@ -102,8 +106,12 @@ class Tiers:
         """Waits until every stored page has arrived."""
         self._writer.submit(lambda: None).result()
 
-    def close(self) -> None:
-        """Moves the host's pages to disk, where the next run finds them."""
+    def close(self, on_device: Iterable[tuple[bytes, np.ndarray]] = ()) -> None:
+        """Saves pages for the next run, newest first, until the disk's limit or the deadline is reached."""
+        deadline = time.monotonic() + CLOSE_SECONDS
+        self._closing = True
         self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
-        self._spill(0)
+        if self._disk:
+            pages = itertools.chain(on_device, reversed(self._host.items()))
+            self._disk.write_best_first(itertools.takewhile(lambda _: time.monotonic() < deadline, pages))

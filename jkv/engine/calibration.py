@@ -6,7 +6,6 @@ from importlib import resources
 import numpy as np
 
 from jkv.errors import InvalidConfig
-from jkv.models.config import ModelConfig
 from jkv.options import EngineOptions
 from jkv.runtime.commands import Calibrate
 from jkv.text.tokenizer import Tokenizer
@@ -32,12 +31,12 @@ def read_tokens(options: EngineOptions, tokenizer: Tokenizer, vocab: int) -> lis
     return [token % vocab for token in tokens]
 
 
-def commands(tokens: list[int], config: ModelConfig) -> Iterator[Calibrate]:
+def commands(tokens: list[int], max_positions: int, learned_positions: bool) -> Iterator[Calibrate]:
     if not tokens:
         return
-    length = min(_LENGTH, config.max_positions)
+    length = min(_LENGTH, max_positions)
     # Learned positions shape the keys, so the stretches of text must visit them all.
-    places = config.max_positions // length if config.learned_positions else 1
+    places = max_positions // length if learned_positions else 1
     rounds = max(round(len(tokens) / length), places)
     for done, stretch in enumerate(np.resize(np.array(tokens, np.int32), (rounds, length))):
         positions = np.arange(length, dtype=np.int32) + done % places * length

@@ -208,7 +208,7 @@ class Engine:
             "compiles": self._device.compiles,
             "prompt_tokens": progress.prompt_tokens,
             "generated_tokens": progress.generated_tokens,
-            **{f"cached_tokens_{tier}": self._cache.hit_tokens[tier] for tier in ("device", "host", "disk")},
+            **{f"cached_tokens_{tier}": progress.hit_tokens[tier] for tier in ("device", "host", "disk")},
             "drafted_tokens": drafted,
             "accepted_tokens": accepted,
             "acceptance_rate": accepted / drafted if drafted else 0.0,

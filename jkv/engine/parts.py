@@ -1,9 +1,14 @@
 """Builds the cache and the scheduler, and plugs in the features that the options ask for."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from jkv.cache.disk import DiskStore
 from jkv.cache.paged import PagedCache
 from jkv.cache.tiers import Tiers
 from jkv.engine.drafting import DraftProposer
+from jkv.engine.feeder import pieces
 from jkv.engine.mover import Mover
 from jkv.engine.sparse import SparseContexts
 from jkv.engine.startup import Loaded, page_root
@@ -84,15 +89,11 @@ class Parts:
         )
 
     def close(self) -> None:
-        """With a disk tier, every cached page goes down to it first."""
-        if not self.tiers:
-            return
-        pool = self.cache.pool
-        while True:
+        if self.tiers:
             self.mover.perform(self.cache.drain()[0], self.tiers)
-            self.tiers.settle()
-            if not (self._loaded.options.disk_cache_dir and pool.cached):
-                break
-            for _ in range(min(pool.cached, 2 * TRANSFERS)):
-                pool.evict()
-        self.tiers.close()
+            self.tiers.close(self._cached_pages())
+
+    def _cached_pages(self) -> Iterator[tuple[bytes, np.ndarray]]:
+        for piece in pieces(self.cache.pool.newest_first(), TRANSFERS):
+            pages, keys = zip(*piece, strict=True)
+            yield from zip(keys, self.mover.read(list(pages))(), strict=True)

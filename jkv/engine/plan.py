@@ -28,7 +28,7 @@ class _Machine:
 
     name: str
     devices: list[Any]
-    memory: int | None  # None for a CPU
+    memory: sizing.Memory | None  # None for a CPU
     bandwidth: float
     arithmetic: float | None = None
 
@@ -62,13 +62,15 @@ def plan(
             raise InvalidConfig(f"the device's count is the tensor_parallel_size: use {wanted}, not {target}")
         options, chip = options.replace(tensor_parallel_size=target.count), target.chip
         devices = target.devices() if compile else target.stand_ins()
-        machine = _Machine(str(target), devices, chip.memory, chip.bandwidth, chip.arithmetic)
+        machine = _Machine(
+            str(target), devices, sizing.Memory(chip.allocatable), chip.bandwidth, chip.arithmetic
+        )
 
     program, figures = _figures(configs, options, machine, context)
     report = {
         "model": model,
         "device": machine.name,
-        "device_bytes": machine.memory,
+        "device_bytes": target.chip.memory if target else machine.memory and machine.memory.limit,
         "bandwidth": machine.bandwidth,
         "bandwidth_source": "published" if target else "measured",
         "kernels": program.setup.kernels.describe(),
@@ -84,10 +86,9 @@ def _this_machine(count: int) -> _Machine:
     devices = jax.devices()[:count]
     if len(devices) < count:
         raise InvalidConfig(f"tensor_parallel_size is {count}, but JAX sees {len(devices)}: name a device")
+    memory = sizing.measure_memory(devices)
     array, read = jnp.ones((2**16, 1024)), jax.jit(lambda x: x.sum(1))
     seconds = min(timeit.repeat(lambda: jax.block_until_ready([read(array) for _ in range(4)]), number=1)) / 4
-    stats = devices[0].memory_stats()
-    memory = stats["bytes_limit"] if stats and devices[0].platform != "cpu" else None
     # Simulated CPU devices share one memory bus.
     return _Machine(
         devices[0].device_kind, devices, memory, array.nbytes / seconds / (1 if memory else count)

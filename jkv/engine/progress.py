@@ -1,5 +1,6 @@
 """Applies what the device returned to the sequences, and says what callers should hear."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ class Progress:
         self.groups: dict[int, Group] = {}
         self.events: list[Event] = []
         self.prompt_tokens = self.generated_tokens = self.draws = 0
+        self.hit_tokens: Counter[str] = Counter()  # counted with prompt_tokens, so never more than those
         self.on_verified: Callable[[Work, int], None] = lambda work, accepted: None
         self._scheduler = scheduler
         self._cache = scheduler.cache
@@ -80,6 +82,7 @@ class Progress:
         group = seq.group
         group.started = True
         self.prompt_tokens += len(seq.tokens)
+        self.hit_tokens += group.hit_tokens
         if samples:
             for _ in range(group.request.params.n - 1):
                 sibling = group.spawn(list(seq.tokens))
@@ -156,10 +159,12 @@ class Progress:
             return
         wanted = group.request.params.logprobs or 0
         for rank, beam in enumerate(beams):
-            reason = "stop" if beam.tokens[-1] in group.request.stop_token_ids else "length"
-            alternatives = [dict(list(each.items())[:wanted]) for each in beam.alternatives]
-            self._emit(group, rank, list(beam.tokens), reason, list(beam.logprobs), alternatives)
-            self.draws += len(beam.tokens)
+            steps = beam.steps()
+            reason = "stop" if beam.token in group.request.stop_token_ids else "length"
+            tokens, logprobs = [each.token for each in steps], [each.top[each.token] for each in steps]
+            alternatives = [dict(list(each.top.items())[:wanted]) for each in steps]
+            self._emit(group, rank, tokens, reason, logprobs, alternatives)
+            self.draws += len(steps)
         self.end(group)
 
     def _emit(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from jkv.engine import calibration
+from jkv.engine.encoding_probe import encoding_changes
 from jkv.errors import InvalidConfig
 from jkv.models.checkpoint import Checkpoint
 from jkv.models.hub import TEXT_FILES
@@ -69,8 +70,7 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
     )
 
     needs = sizing.combined([program.needs for program in programs])
-    stats = jax.local_devices()[0].memory_stats() if devices[0].platform != "cpu" else None
-    memory = stats and stats["bytes_limit"]
+    memory = sizing.measure_memory(devices)
     num_pages = sizing.pool_pages(needs, config, options, memory, asked.max_model_len or options.page_size)
     if link:
         identity = options.model_dump(exclude={"kv_calibration", "disk_cache_dir"})
@@ -95,7 +95,8 @@ def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
 
     device = Device(programs, checkpoints, num_pages)
     for index, program in enumerate(programs):
-        for command in calibration.commands(text, program.setup.config):
+        each = program.setup.config
+        for command in calibration.commands(text, each.max_positions, each.learned_positions):
             device.run(index, command)
     options = options.replace(num_pages=num_pages, max_model_len=max_len)
     return Loaded(checkpoints, tokenizer, options, device, num_pages, max_len, fingerprint)
@@ -106,8 +107,10 @@ def page_root(loaded: Loaded) -> bytes:
     program = loaded.device.programs[0]
     layout = program.setup.kernels.attention.name, program.setup.shards
     shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(program.page)]
-    weights = loaded.checkpoints[0].fingerprint() if loaded.options.disk_cache_dir else None
-    return _digest(loaded.fingerprint, layout, shapes, weights).encode()
+    stored = loaded.options.disk_cache_dir
+    weights = loaded.checkpoints[0].fingerprint() if stored else None
+    changes = encoding_changes(program.setup.heads.format.scaled) if stored else []
+    return _digest(loaded.fingerprint, layout, shapes, weights, *changes).encode()
 
 
 def _digest(*parts: object) -> str:

@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` share: everything but the waiting."""
 
 import copy
+import dataclasses
 import logging
 import os
 import secrets
@@ -86,11 +87,12 @@ class Frontend:
         """The prompt's length, and one request for each continuation."""
         params = SamplingParams(max_tokens=0, prompt_logprobs=logprobs or 0, cache_salt=cache_salt)
         head, tails = self._builder.prompt_ids(prompt), as_list(continuations)
-        return len(head), _map(
-            lambda i: self._request(head + self._builder.continuation_ids(tails[i]), params, priority),
-            len(tails),
-            "continuation",
-        )
+
+        def build(index: int) -> Request:
+            request = self._request(head + self._builder.continuation_ids(tails[index]), params, priority)
+            return dataclasses.replace(request, score_from=len(head))
+
+        return len(head), _map(build, len(tails), "continuation")
 
     def _scored(self, result: Result, start: int) -> Result:
         """Presents the end of a scored prompt as if the model had generated it."""

@@ -30,12 +30,24 @@ class Rope:
     ) -> Float[Array, "*tokens heads dim"]:
         return self.turn(x, *self.angles(positions))
 
-    def angles(self, positions: Int[Array, "*tokens"]) -> tuple[Array, Array]:
-        """The cosines and sines, which all layers can share."""
+    def angles(self, positions: Int[Array, "*tokens"], exact: bool = False) -> tuple[Array, Array]:
+        """The cosines and sines, which all layers can share.
+
+        Models are trained on a float32 product, which is most of a radian out at position 16 million. For
+        `exact` angles, a frequency is a 64-bit fraction of a turn, and integer overflow drops whole turns.
+        """
+        frequencies, at = np.array(self.frequencies, np.float32), positions[..., None, None]
+        if not exact:
+            return self.waves(at.astype(np.float32) * frequencies)
+        low, high = np.modf(frequencies.astype(np.float64) / (2 * math.pi) % 1 * 2**32)
+        phase = at.astype(np.int32) * high.astype(np.uint32).view(np.int32)
+        phase = phase.astype(np.float32) + at.astype(np.float32) * low.astype(np.float32)
+        return self.waves(phase * np.float32(2 * math.pi / 2**32))
+
+    def waves(self, radians: Array) -> tuple[Array, Array]:
         import jax.numpy as jnp  # Reading a config needs no JAX.
 
-        angles = positions[..., None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+        return jnp.cos(radians) * self.gain, jnp.sin(radians) * self.gain
 
     def turn(self, x: Array, cos: Array, sin: Array) -> Array:
         import jax.numpy as jnp

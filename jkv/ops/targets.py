@@ -8,6 +8,8 @@ from jkv.errors import InvalidConfig
 
 GIB = 2**30
 MAX_DEVICES = 256
+GPU_SHARE = 0.96  # of a GPU's memory, which jkv lets JAX take unless the user has set another
+_GPU_SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,25 @@ class Chip:
     bandwidth: float  # bytes a second
     arithmetic: float  # dense bfloat16 operations a second
     cuda: tuple[int, int, float] | None = None  # compute capability, multiprocessors, GHz
+    tpu_limit: float | None = None  # the GiB that the TPU compiler says a program may use
+
+    @property
+    def allocatable(self) -> int:
+        """The bytes that JAX would offer an engine."""
+        if self.tpu_limit:
+            return int(self.tpu_limit * GIB)
+        settings = filter(None, map(os.environ.get, _GPU_SHARE_VARIABLES))
+        return int(self.memory * float(next(settings, GPU_SHARE)))
 
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v5e", "tpu", 16 * GIB, 819e9, 197e12),
-        Chip("v5p", "tpu", 95 * GIB, 2765e9, 459e12),
-        Chip("v6e", "tpu", 32 * GIB, 1640e9, 918e12),
-        Chip("tpu7x", "tpu", 96 * GIB, 3690e9, 1153e12),  # half a chip: each of its two cores is a device
+        Chip("v5e", "tpu", 16 * GIB, 819e9, 197e12, tpu_limit=15.75),
+        Chip("v5p", "tpu", 95 * GIB, 2765e9, 459e12, tpu_limit=95.73),
+        Chip("v6e", "tpu", 32 * GIB, 1640e9, 918e12, tpu_limit=31.24),
+        # Half a chip: each of its two cores is a device.
+        Chip("tpu7x", "tpu", 96 * GIB, 3690e9, 1153e12, tpu_limit=94.74),
         Chip("a100", "gpu", 80 * GIB, 2039e9, 312e12, (8, 108, 1.41)),
         Chip("h100", "gpu", 80 * GIB, 3350e9, 989e12, (9, 132, 1.98)),
         Chip("h200", "gpu", 141 * GIB, 4800e9, 989e12, (9, 132, 1.98)),

@@ -29,8 +29,10 @@ def step(setup: Setup, decoder: Decoder, state: State, batch: c.StepBatch) -> Ou
     slots = jnp.where(live, tables.pages[rows, place // page_size] * page_size + place % page_size, -1)
     tokens = jnp.where(batch.tokens == c.ON_DEVICE, buffers.history[rows, positions], batch.tokens)
 
+    # A stream that can outrun training needs exact angles. Any other should round as training did.
+    exact = setup.options.sink_tokens > 0 or setup.layout.max_len > setup.config.max_positions
     # Without the barrier, XLA computes the cosines again in every layer.
-    angles = jax.lax.optimization_barrier([rope.angles(positions) for rope in setup.ropes])
+    angles = jax.lax.optimization_barrier([rope.angles(positions, exact) for rope in setup.ropes])
     ops = PagedOps(setup, batch.query_start[-1], positions, rows, slots, ragged, angles)
     hidden, layers = decoder(tokens, ops, state.layers)
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jkv.models.rope import Rope
+
 _SHRINKAGE = 0.1
 _FIRST_KEY_WEIGHT = 0.1
 
@@ -57,6 +59,12 @@ class KeyStats(NamedTuple):
 
     def _grouped(self, q: Array) -> Float[Array, "tokens kv_heads group dim"]:
         return q.astype(jnp.float32).reshape(len(q), len(self.mean), -1, q.shape[-1])
+
+
+def turned_anywhere(rope: Rope, x: Array, positions: Array, max_len: int) -> Array:
+    """Calibration text is short, but a channel's mean only holds if it survives rotation to any position."""
+    anywhere = (positions * 0.618034 % 1) ** 2 * max_len
+    return rope.turn(x, *rope.waves(anywhere[:, None, None] * np.array(rope.frequencies, np.float32)))
 
 
 def spread(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from jkv.models.config import LayerAttention
 from jkv.models.dense import DenseOps
-from jkv.runtime.conditioning import spread
+from jkv.runtime.conditioning import spread, turned_anywhere
 from jkv.runtime.mesh import MODEL
 from jkv.runtime.state import LayerState, Setup, scorings
 from pallas_kernels.attention.interface import Ragged, Scoring
@@ -102,9 +102,7 @@ class CalibrationOps(WeightOps):
     ) -> tuple[Array, Any]:
         out, _ = DenseOps(self.positions, dtype=q.dtype).attend(layer, q, k, v, None)
         if layer.rope:
-            # The text is short, but a channel's mean only holds if it survives rotation to any position.
-            anywhere = (self.positions * 0.618034 % 1) ** 2 * self.setup.layout.max_len
-            q, k = layer.rope.rotate(q, anywhere), layer.rope.rotate(k, anywhere)
+            q, k = (turned_anywhere(layer.rope, x, self.positions, self.setup.layout.max_len) for x in (q, k))
         if (copies := self.setup.shards // self.setup.config.num_kv_heads) > 1:
             # Every copy of a KV head must be conditioned alike, or the output would depend on the mesh.
             groups = np.arange(self.setup.shards).reshape(-1, copies).tolist()

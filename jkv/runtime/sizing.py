@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 from jkv.cache.lease import Retention
 from jkv.errors import InvalidConfig
@@ -136,19 +138,39 @@ def sequence_pages(config: ModelConfig, options: EngineOptions, tokens: int) -> 
     return min(pages, reach.most_pages or pages)
 
 
+class Memory(NamedTuple):
+    """Bytes on one device."""
+
+    limit: int  # what JAX may allocate
+    in_use: int = 0  # by another engine, or by the user's own arrays
+
+    def usable(self, utilization: float) -> int:
+        """The engine's share of the whole, unless that would leave no margin in what is still free."""
+        return int(min(utilization * self.limit, max(utilization, 0.9) * (self.limit - self.in_use)))
+
+
+def measure_memory(devices: Sequence[Any]) -> Memory | None:
+    """That of the fullest of this host's accelerators, or None for a CPU."""
+    local = [each for each in devices if each.platform != "cpu" and each.process_index == jax.process_index()]
+    stats = filter(None, (each.memory_stats() for each in local))
+    found = [Memory(each["bytes_limit"], each["bytes_in_use"]) for each in stats]
+    return min(found, key=lambda each: each.limit - each.in_use, default=None)
+
+
 def pool_pages(
-    needs: Needs, config: ModelConfig, options: EngineOptions, memory: int | None, tokens: int
+    needs: Needs, config: ModelConfig, options: EngineOptions, memory: Memory | None, tokens: int
 ) -> int:
-    """The pool's size on a device with `memory` bytes, or None for a CPU. It holds `tokens` at least."""
+    """The pool's size on a device with this memory, or None for a CPU. It holds `tokens` at least."""
     assert options.max_num_seqs and options.max_model_len
     least = options.num_pages or sequence_pages(config, options, tokens)
     most = _MOST_SLOTS // options.page_size
     if memory is None:
         useful = options.max_num_seqs * -(-options.max_model_len // options.page_size)
         budget = int(CPU_POOL_BYTES * options.memory_utilization / 0.9) // options.tensor_parallel_size
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // options.tensor_parallel_size
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = Memory(physical // options.tensor_parallel_size)
         most = max(least, min(budget // needs.page, useful))
-    usable = int(memory * options.memory_utilization)
+    usable = memory.usable(options.memory_utilization)
     fixed = needs.weights + needs.buffers + needs.scratch
     if (short := fixed + least * needs.page - usable) > 0:
         raise InvalidConfig(
@@ -161,7 +183,7 @@ def pool_pages(
     return options.num_pages or min((usable - fixed) // needs.page, most)
 
 
-def _remedies(needs: Needs, options: EngineOptions, memory: int, pages: int, short: int) -> str:
+def _remedies(needs: Needs, options: EngineOptions, memory: Memory, pages: int, short: int) -> str:
     bits = {"float32": 32, "bfloat16": 16, "int8": 8.1, "fp8": 8.1, "int4": 5}
     weight_bits = bits[options.quantization or options.dtype]
     page_bits = bits[options.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype]
@@ -176,7 +198,10 @@ def _remedies(needs: Needs, options: EngineOptions, memory: int, pages: int, sho
         remedies.append(
             f"num_pages={left}" if options.num_pages else f"max_model_len={left * options.page_size}"
         )
-    if (share := options.memory_utilization + short / memory + 0.005) <= 0.98:
+    if memory.in_use >= short:
+        remedies.append(f"freeing the {memory.in_use / _GIB:.2f} GiB that other arrays or engines hold there")
+    share = options.memory_utilization + short / (memory.limit - memory.in_use) + 0.005
+    if share <= 0.98 and memory.usable(share) - memory.usable(options.memory_utilization) >= short:
         remedies.append(f"memory_utilization={share:.2f}")
     factor = next(n for n in (2, 4, 8, 16, 32, 64) if n == 64 or needs.weights * (1 - 1 / n) >= short)
     more = f"tensor_parallel_size={options.tensor_parallel_size * factor}"

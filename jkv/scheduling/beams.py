@@ -1,27 +1,39 @@
 """Beam search. Each beam is an ordinary sequence; between steps this forks some and drops others."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from jkv.results import TopLogprobs
 from jkv.scheduling.scheduler import Scheduler
 from jkv.scheduling.sequence import Group, Sequence
 
 
-class Path(NamedTuple):
-    """The tokens of a beam, with their logprobs and the alternatives at each."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Path:
+    """A beam's last token and the path before it, so that a step costs the same at any length."""
 
+    before: "Path | None" = None
+    token: int = -1
+    top: TopLogprobs = field(default_factory=dict)  # the alternatives to `token`, itself among them
     total: float = 0.0
-    tokens: tuple[int, ...] = ()
-    logprobs: tuple[float, ...] = ()
-    alternatives: tuple[TopLogprobs, ...] = ()
+    length: int = 0
 
     def then(self, token: int, top: TopLogprobs) -> "Path":
-        return Path(
-            self.total + top[token],
-            (*self.tokens, token),
-            (*self.logprobs, top[token]),
-            (*self.alternatives, top),
-        )
+        return Path(self, token, top, self.total + top[token], self.length + 1)
+
+    def steps(self) -> list["Path"]:
+        """The path up to each of its tokens, shortest first."""
+        steps, path = [], self
+        while path.before:
+            steps.append(path)
+            path = path.before
+        return steps[::-1]
+
+    def common_length(self, other: "Path") -> int:
+        """How many first tokens two equally long paths share."""
+        path = self
+        while path is not other and path.before and other.before:
+            path, other = path.before, other.before
+        return path.length
 
 
 class BeamSearch:
@@ -50,13 +62,13 @@ class BeamSearch:
         return None
 
     def _score(self, path: Path) -> float:
-        return path.total / len(path.tokens) ** self._group.request.params.length_penalty
+        return path.total / path.length**self._group.request.params.length_penalty
 
     def _choose(self) -> list[tuple[Sequence, Path]]:
         """Moves the best continuations that end to `_ended`, and returns the best that do not."""
         request = self._group.request
         paths = {seq: self._paths.get(seq, Path()) for seq in self._group.live}
-        length = len(paths[self._group.live[0]].tokens)
+        length = paths[self._group.live[0]].length
         banned = request.stop_token_ids if length < request.params.min_tokens else ()
         candidates = [
             (path.total + logprob, token, seq)
@@ -77,16 +89,23 @@ class BeamSearch:
         return going_on
 
     def _branch(self, going_on: list[tuple[Sequence, Path]]) -> None:
-        parents = {seq for seq, _ in going_on}
-        for seq in [seq for seq in self._group.live if seq not in parents]:
-            self._scheduler.finish(seq, keep=False)
+        parents, old = {seq for seq, _ in going_on}, self._paths
+        dropped = [seq for seq in self._group.live if seq not in parents]
         self._paths = {}
         for parent, path in going_on:
-            if parent in self._paths:
-                beam = self._group.spawn([*parent.tokens[:-1], path.tokens[-1]])
-            else:
-                beam = parent
-                beam.tokens.append(path.tokens[-1])
-                beam.goal, beam.held = len(beam.tokens), False
+            beam = parent
+            if parent in self._paths and dropped:
+                # A dropped beam already holds most of the parent's tokens and pages.
+                beam = dropped.pop()
+                common = len(self._group.request.prompt) + old[beam].common_length(old[parent])
+                self._scheduler.redirect(beam, parent, common)
+            elif parent in self._paths:
+                beam = self._group.spawn(list(parent.tokens))
             self._paths[beam] = path
+        for seq in dropped:
+            self._scheduler.finish(seq, keep=False)
+        for beam, path in self._paths.items():
+            beam.tokens.append(path.token)
+            beam.goal, beam.held = len(beam.tokens), False
+        for beam in self._paths:
             self._scheduler.add(beam)

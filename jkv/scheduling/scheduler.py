@@ -44,6 +44,15 @@ class Scheduler:
         seq.held = True
         self._dequeue(seq)
 
+    def redirect(self, seq: Sequence, donor: Sequence, common: int) -> None:
+        """Makes a held beam a copy of another, from which it differs after `common` tokens."""
+        seq.tokens[common:] = donor.tokens[common:]
+        if seq.lease.row is not None and donor.lease.row is not None:
+            self.cache.follow(seq.lease, donor.lease, common)
+        else:
+            self._release(seq, keep=False)
+            del seq.lease.keys[common // self.cache.page_size :]
+
     def schedule(self) -> list[Work]:
         works: list[Work] = []
         preemptions = self.preemptions
@@ -142,6 +151,8 @@ class Scheduler:
         self.cache.open(seq.lease, self._rows[-1], hit)
         if group.cached_tokens is None:
             group.cached_tokens = hit.tokens
+            for tier, _ in hit.found.values():
+                group.hit_tokens[tier] += self.cache.page_size
         self._run(seq)
         return True
 

@@ -1,5 +1,6 @@
 """Requests as the scheduler sees them."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,13 +19,19 @@ class Group:
     live: list["Sequence"] = field(default_factory=list)
     cached_tokens: int | None = None  # set on first admission
     scored: int = 0  # prompt tokens after the first whose logprobs a step was asked for
-    prompt_logprobs: list[float | None] = field(default_factory=lambda: [None])
-    prompt_top_logprobs: list[TopLogprobs | None] = field(default_factory=lambda: [None])
+    hit_tokens: Counter[str] = field(default_factory=Counter)  # of that admission, by tier
+    prompt_logprobs: list[float | None] = field(init=False)
+    prompt_top_logprobs: list[TopLogprobs | None] = field(init=False)
     started: bool = False  # the prompt has been computed once
     reported: bool = False  # the caller has had the prompt's report
     search: Any = None
     on_loaded: Callable[[Lease], None] | None = None  # pins the prompt
     _members: int = 0
+
+    def __post_init__(self) -> None:
+        skipped = self.request.score_from
+        self.scored = skipped - 1
+        self.prompt_logprobs, self.prompt_top_logprobs = [None] * skipped, [None] * skipped
 
     @property
     def unscored(self) -> bool:

@@ -39,3 +39,12 @@ def test_requests_that_wait_for_one_prefix_share_the_read(tmp_path, monkeypatch)
         tiers.fetch(KEYS)
     fetch(tiers, KEYS)
     assert sorted(reads) == KEYS
+
+
+def test_closing_keeps_the_newest_pages_and_the_next_run_evicts_the_oldest_of_them(tmp_path):
+    tiers = Tiers(8, 4 * 8, DiskStore(tmp_path, 4 * 20))
+    store(tiers, KEYS[:4])
+    tiers.close((key, np.zeros(8, np.uint8)) for key in (KEYS[5], KEYS[4]))
+    for room in (4, 3, 1):
+        disk = DiskStore(tmp_path, room * 20)
+        assert [key for key in KEYS if key in disk] == KEYS[-room:]

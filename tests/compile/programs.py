@@ -55,9 +55,9 @@ class Engine:
         target, whole = parse_target(device), Checkpoint.open(model, weights=False).config
         whole = dataclasses.replace(whole, **changes or {})
         asked = EngineOptions(tensor_parallel_size=target.count, **options)
-        options, self.memory = sizing.resolve(asked, whole, target.chip.platform), target.chip.memory
+        options, self.memory = sizing.resolve(asked, whole, target.chip.platform), target.chip.allocatable
         needs = Program(whole, options, target.stand_ins(), check=False).needs
-        most = sizing.pool_pages(needs, whole, options, self.memory, options.page_size)
+        most = sizing.pool_pages(needs, whole, options, sizing.Memory(self.memory), options.page_size)
         # A prime number of pages marks every array that has the pool's size, whatever its shape.
         self.pages = next(n for n in range(most, 0, -1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
         layers = layers or whole.num_layers

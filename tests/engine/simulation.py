@@ -7,6 +7,7 @@ import numpy as np
 
 from jkv.cache.tables import TableUpdates
 from jkv.runtime import commands as c
+from jkv.runtime.state import count_bytes
 
 TOKENS = 6  # few, so that n-grams and prefixes repeat
 STOP = 5
@@ -38,11 +39,12 @@ def oracle_values(tokens, window=None, sinks=0):
 class SimulatedModel:
     def __init__(self, program, num_pages):
         self.layout, self.options = program.layout, program.setup.options
+        self.page_words = count_bytes(program.page) // 8  # the disk tier checks a page's size
         self.drafting = program.setup.drafting
         self.pages = np.full((num_pages, self.layout.page_size), -1, np.int64)
         self.tables = np.zeros((self.layout.rows + 1, self.layout.columns), int)
         self.history = np.zeros((self.layout.rows + 1, self.layout.max_len), int)
-        self.hidden = []
+        self.hidden, self.restored = [], 0
         self.pool = None  # the test sets it, to have writes checked
 
     def run(self, command, data):
@@ -62,9 +64,11 @@ class SimulatedModel:
                 for i in range(count):
                     self.pages[target[i]] = self.pages[source[i]]
             case c.ReadPages(pages):
-                return np.stack([self.pages[pages]] * self.layout.layers, 1)
+                padded = np.resize(self.pages[pages].T, (self.page_words, len(pages))).T
+                return np.stack([padded] * self.layout.layers, 1)
             case c.WritePages(pages, count):
-                self.pages[pages[:count, 0]] = data[:count, 0].view(np.int64)
+                self.restored += (pages >= 0).any(1).sum()
+                self.pages[pages[:count, 0]] = data[:count, 0].view(np.int64)[:, : self.layout.page_size]
 
     def step(self, batch):
         self.run(batch.updates, None)

@@ -156,3 +156,14 @@ def test_a_pinned_prefix_survives_eviction_until_released(llm):
     assert hits == [32, 0]
     with pytest.raises(jkv.InvalidRequest, match="25% of the pool"):
         llm.pin(prompts(60)[0], 600)
+
+
+def test_scoring_continuations_computes_their_prompt_once(llm, tiny_llama):
+    [prompt], tails = prompts(70, seed=8), prompts(1, 3, 20, seed=9)
+    for cached in ([0, 64, 64], [64, 64, 64]):
+        results = llm.score(prompt, tails, logprobs=2)
+        assert [result.cached_tokens for result in results] == cached
+        for result, tail in zip(results, tails, strict=True):
+            dense, [output] = tiny.dense_logprobs(tiny_llama, prompt + tail)[69:-1], result.outputs
+            np.testing.assert_allclose(output.logprobs, dense[np.arange(len(tail)), tail], atol=1e-4)
+            assert [next(iter(top)) for top in output.top_logprobs] == dense.argmax(1).tolist()

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -7,7 +8,10 @@ import jkv
 from jkv.cli import main
 from jkv.engine import plan as planner
 from jkv.engine import startup
+from jkv.models.checkpoint import Checkpoint
 from jkv.ops.targets import parse_target
+from jkv.runtime import sizing
+from jkv.runtime.program import Program
 from tests import tiny
 
 GIB = 2**30
@@ -49,7 +53,7 @@ def test_the_published_sizes(no_what_ifs, model, device, token_bytes, parameters
 def test_capacity_and_bounds_follow_from_first_principles(no_what_ifs):
     report = plan("llama-3-8b", "h100-1", context=4096, page_size=16)
     weights, sequence, table = 2 * 8_030_261_248, 4096 * 131_072, 2 * 128_256 * 4096
-    assert 0 <= 0.9 * 80 * GIB - sum(report["per_device"].values()) < 16 * 131_072
+    assert 0 <= 0.9 * 0.96 * 80 * GIB - sum(report["per_device"].values()) < 16 * 131_072
     assert report["per_device"]["pool_bytes"] == report["pages"] * 16 * 131_072
     assert report["concurrent_sequences"] == (sequences := report["pages"] // 256)
     assert report["cache_outgrows_weights_at"] == pytest.approx(weights / 131_072, rel=1e-3)
@@ -117,6 +121,33 @@ def test_the_engine_agrees_with_the_plan(no_what_ifs, tiny_llama):
         s.data.nbytes for leaf in model.params for s in leaf.addressable_shards
     )
     assert report["bandwidth_source"] == "measured" and report["decode_bound"][0]["tokens_per_second"] > 0
+
+
+def engine_pages(model, limit, in_use, **options):
+    """The pool that an engine would take on an H100 that reports this memory."""
+    [device] = parse_target("h100").stand_ins()
+    stats = {"bytes_limit": int(limit), "bytes_in_use": int(in_use)}
+    memory = sizing.measure_memory([SimpleNamespace(**vars(device), memory_stats=lambda: stats)])
+    config = Checkpoint.open(model, weights=False).config
+    options = sizing.resolve(jkv.EngineOptions(**options), config, "gpu")
+    return sizing.pool_pages(
+        Program(config, options, [device], check=False).needs, config, options, memory, 16
+    )
+
+
+@pytest.mark.parametrize("share", [None, 0.5])
+def test_the_plan_counts_only_the_memory_that_jax_takes(no_what_ifs, monkeypatch, share):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", str(share or ""))
+    assert plan("llama-3-8b", "h100")["pages"] == engine_pages("llama-3-8b", (share or 0.96) * 80 * GIB, 0)
+
+
+def test_the_pool_fits_beside_what_is_already_on_the_device():
+    alone, beside = (engine_pages("llama-3-8b", 80 * GIB, used * GIB) for used in (0, 30))
+    assert (alone - beside) * 16 * 131_072 == pytest.approx(0.9 * 30 * GIB, rel=1e-3)
+    halves = [engine_pages("llama-3-8b", 80 * GIB, used * GIB, memory_utilization=0.45) for used in (0, 36)]
+    assert halves[0] == halves[1]
+    with pytest.raises(jkv.InvalidConfig, match=r"freeing the 70\.00 GiB"):
+        engine_pages("llama-3-8b", 80 * GIB, 70 * GIB)
 
 
 def test_the_command_prints_text_or_json_from_a_config_alone(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,12 +26,14 @@ class Harness:
             model.pool = cache.pool
         self.ids = itertools.count()
         self.requests, self.events, self.aborted = {}, {}, set()
+        self.pins, self.pinned_at_end = set(), {}
 
     def add(self, prompt, max_tokens, *, salt=b"", priority=0, stops=(), pin=False, **params):
         request = Request(
             next(self.ids), prompt, SamplingParams(**params), max_tokens, frozenset(stops), salt, priority
         )
         self.engine.pin(request, 1e6) if pin else self.engine.add(request)
+        self.pins.update([request.id] * pin)
         self.requests[request.id], self.events[request.id] = request, []
         return request.id
 
@@ -42,6 +45,8 @@ class Harness:
         for event in self.engine.step():
             assert event.request_id not in self.aborted
             self.events[event.request_id].append(event)
+            if event.error or event.finish_reason:
+                self.pinned_at_end[event.request_id, event.sample] = self.engine.stats()["pages_pinned"]
         self.audit()
 
     def drain(self):
@@ -83,19 +88,34 @@ class Harness:
             outputs.setdefault(event.sample, []).extend(event.token_ids)
         return [outputs[sample] for sample in sorted(outputs)]
 
+    def pages_to_reach(self, tokens):
+        window, sinks = self.reach
+        return min(-(-tokens // 16), -(-sinks // 16) + -(-window // 16) + 1 if window else tokens)
+
+    def pins_leave_no_room(self, event, tokens):
+        pinned = self.pinned_at_end[event.request_id, event.sample]
+        return pinned and pinned + self.pages_to_reach(tokens) > self.engine.stats()["pages_total"]
+
     def check(self, request_id):
         request, events = self.requests[request_id], self.events[request_id]
         params = request.params
         if POISON in request.prompt:
             assert [type(event.error) for event in events] == [GenerationError]
         elif events[-1].error:
-            assert isinstance(events[-1].error, Overloaded) and "pins" in str(events[-1].error)
+            [event] = events
+            assert isinstance(event.error, Overloaded)
+            pins = self.pinned_at_end[request_id, 0] + len(request.prompt) // 16
+            over_quota = request_id in self.pins and pins > self.engine.stats()["pages_total"] // 4
+            # Beams say nothing until they end, so they can run out of room after the prompt.
+            longest = len(request.prompt) + (request.max_tokens - 1) * (params.beam_width > 1)
+            assert over_quota or self.pins_leave_no_room(event, longest)
         else:
             expected = self.beams(request) if params.beam_width > 1 else [self.greedy(request)] * params.n
             for event in events:
-                if event.finish_reason and not event.token_ids and request.max_tokens:  # pins left it no room
-                    assert event.finish_reason == "length" and self.engine._pins.pages + len(self.aborted)
+                if event.finish_reason and not event.token_ids and request.max_tokens:
                     cut = len(self.outputs(request_id)[event.sample])
+                    assert event.finish_reason == "length"
+                    assert self.pins_leave_no_room(event, len(request.prompt) + cut)
                     expected[event.sample] = expected[event.sample][:cut]
             assert self.outputs(request_id) == expected
             assert sum(bool(event.finish_reason) for event in events) == len(expected)
@@ -143,7 +163,7 @@ def test_random_traffic_gives_the_oracles_tokens_and_leaks_nothing(harness, tiny
                 **params,
             )
         elif action < 0.18:
-            h.add(prompt, rng.choice([1, 8]), beam_width=3)
+            h.add(prompt, rng.choice([1, 8, 24]), beam_width=3)
         elif action < 0.21 and h.requests:
             h.abort(rng.choice(list(h.requests)))
         elif action < 0.23 and options.get("prefix_caching", True):
@@ -155,7 +175,9 @@ def test_random_traffic_gives_the_oracles_tokens_and_leaks_nothing(harness, tiny
         h.check(request_id)
     for pin in pins:
         h.engine.unpin(pin)
-    assert h.engine.stats()["pages_in_use"] == 0
+    stats = h.engine.stats()
+    assert stats["pages_in_use"] == 0
+    assert stats["cached_tokens_device"] + stats["cached_tokens_host"] <= stats["prompt_tokens"]
     assert not h.draft or not h.draft.pool.references
     h.engine.close()
 
@@ -259,7 +281,8 @@ def test_a_preempted_sequence_is_swapped_only_when_that_is_cheaper(harness, chea
     for request_id in ids:
         h.check(request_id)
     stats = h.engine.stats()
-    assert stats["preemptions"] > 0 and (stats["cached_tokens_host"] > 0) == cheaper
+    assert stats["preemptions"] > 0 and (h.engine._device.models[0].restored > 0) == cheaper
+    assert stats["cached_tokens_host"] == stats["cached_tokens_device"] == 0, "coming back is no hit"
 
 
 @pytest.mark.parametrize("params", [{"n": 4}, {"beam_width": 4}])
@@ -348,3 +371,31 @@ def test_a_windowed_prompt_leaves_pages_for_decodes(harness):
     h.add([1], 300), h.add(prompt_of(1500), 1)
     h.drain()
     assert h.engine.stats()["preemptions"] == 0
+
+
+def test_a_beam_step_touches_no_more_pages_late_than_early(harness, monkeypatch):
+    h = harness(num_pages=200)
+    pool, shared = h.engine._cache.pool, []
+    share = pool.share
+    monkeypatch.setattr(pool, "share", lambda page: (shared.append(h.engine._steps), share(page)))
+    h.add([1], 500, beam_width=3)
+    h.drain()
+    assert sum(step > 400 for step in shared) < 2 * sum(step < 100 for step in shared)
+
+
+def test_closing_saves_the_newest_prefix_from_its_head_until_the_deadline(harness, tmp_path, monkeypatch):
+    def hits(*seeds):
+        h = harness(disk_cache_dir=tmp_path)
+        ids = [h.add(prompt_of(97, seed), 1) for seed in seeds]
+        h.drain()
+        return [cached(h, i) for i in ids]
+
+    h = harness(disk_cache_dir=tmp_path)
+    for seed in (1, 2):
+        h.add(prompt_of(97, seed), 1)
+        h.drain()
+    with monkeypatch.context() as patch:
+        clock = itertools.count(step=1.75)  # each page takes this long, so four make the deadline
+        patch.setattr("jkv.cache.tiers.time", SimpleNamespace(monotonic=lambda: next(clock)))
+        h.engine.close()
+    assert hits(1, 2) == [0, 64]
