@@ -24,7 +24,7 @@ _ACTIVATIONS = {
 _ROPE_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "finetuned"),
     *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
 
 
@@ -133,7 +133,8 @@ class Fields:
             if self.values.get("mscale") and self.values.get("mscale_all_dim"):
                 top, bottom = (rope.yarn_gain(factor, self.number(k)) for k in ("mscale", "mscale_all_dim"))
                 gain = top / bottom
-            gain = self.number("attention_factor", gain)
+            # attn_factor, from YaRN's own code, scales the gain. attention_factor states the final one.
+            gain = self.number("attention_factor", gain * self.number("attn_factor", 1.0))
             context = max(context, min(int(original * factor), 2**31 - 1))
         frequencies = frequencies / factor * slowed + frequencies * (1 - slowed)
         return rope.Rope(tuple(frequencies.tolist()), gain), context

@@ -69,6 +69,15 @@ def test_yarn_extends_the_context():
     assert read(rope_scaling={"type": "yarn", "factor": 4.0}).max_positions == 2048
 
 
+def test_attn_factor_multiplies_yarns_gain_unless_the_gain_is_stated():
+    def rope(**more):
+        return read("qwen3", rope_scaling={"rope_type": "yarn", "factor": 4.0} | more).attention[0].rope
+
+    assert rope(attn_factor=0.5).gain == pytest.approx(0.5 * (1 + 0.1 * math.log(4)))
+    assert rope(attn_factor=0.5).frequencies == rope().frequencies
+    assert rope(attn_factor=0.5, attention_factor=1.25).gain == 1.25
+
+
 def test_head_dim_is_stated_or_derived():
     assert [read(head_dim=24).head_dim, read(head_dim=None).head_dim, read().head_dim] == [24, 16, 16]
     assert read("qwen3", head_dim=None).head_dim == 16
