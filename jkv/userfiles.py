@@ -1,7 +1,7 @@
 """The one place that reads users' files, as editors and shells save them.
 
-UTF-8, UTF-16 and UTF-32 are read with or without a byte-order mark, with any line ending. Errors name the
-file and the line.
+UTF-8, UTF-16 and UTF-32 are read with any line ending. charset_normalizer tells them apart by the file's
+start, and a file that it cannot name is read as UTF-8. Errors name the file and the line.
 """
 
 import codecs
@@ -23,12 +23,11 @@ MAX_CONFIG_CHARS = 2**20
 File = str | os.PathLike[str]
 """A path, or "-" for standard input."""
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# Bytes that UTF-16 and UTF-32 text nearly always holds, and UTF-8 text does not.
+_WIDE_BYTES = re.compile(rb"[\x00-\x06\xfe]")
+# The longest start that ends between two characters in both UTF-16 and UTF-32.
+_WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb]{2}|.*", re.DOTALL)
 _BOM = "\ufeff"
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that one bad line spoils no other.
 _UNDECODABLE = "\udfff"
@@ -133,19 +132,11 @@ def _open(path: File) -> Iterator[TextIO]:
 
 
 def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, the zero bytes of ASCII characters give the width and the order away.
-    zeros = [head[lane::4].count(0) for lane in range(4)]
-    units = len(head) // 4
-    if units and zeros[2] + zeros[3] >= 1.9 * units > 2 * zeros[0]:
-        return "utf-32-le"
-    if units and zeros[0] + zeros[1] >= 1.9 * units > 2 * zeros[3]:
-        return "utf-32-be"
-    even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    # A stray zero in good UTF-8 proves nothing.
-    is_utf8 = "\ufffd" not in codecs.utf_8_decode(head, "replace", False)[0]
-    if max(odd, even) > max(3 * min(odd, even), len(head) / (8 if is_utf8 else 100)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    # Asked about any file, charset_normalizer takes some valid UTF-8, such as short code, for UTF-16.
+    if not _WIDE_BYTES.search(head):
+        return "utf_8"
+    import charset_normalizer
+
+    sample = _WHOLE_CHARACTERS.findall(head)[0]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=0.2).best()
+    return match.encoding if match else "utf_8"

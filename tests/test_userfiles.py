@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import pytest
 
 from jkv import InvalidConfig
@@ -31,6 +32,40 @@ def test_jsonl_is_the_same_however_it_was_saved(saved):
 def test_toml_is_the_same_however_it_was_saved(saved):
     for path in saved('# é\nname = "日本"\nsize = 16'):
         assert read_toml(path) == {"name": "日本", "size": 16}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Съешь же ещё этих мягких французских булок, да выпей чаю.",
+        "مرحبا بك في العالم",
+        "今天天气很好。我们去公园散步吧。",
+    ],
+)
+def test_a_sentence_with_few_ascii_characters_is_read(saved, text):
+    for path in saved(text):
+        assert read_text(path) == text
+
+
+def test_a_long_file_is_read_wherever_its_sample_ends(saved):
+    for shift in range(4):
+        text = "The weather is fine today, and we are glad. " * 46 + "x" * shift + " Ура 😀😀😀" * 200
+        for path in saved(text):
+            assert read_text(path) == text
+
+
+@pytest.mark.parametrize("text", [".progress`", "].", "бкБо", "\x1b[31merror\x1b[0m\x07\n"])
+def test_odd_utf8_is_not_taken_for_utf16(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.encode())
+    assert read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize("damage", [b"\xe9", b"\xff\xfe", b"\0"])
+def test_damaged_utf8_rows_fail_alone(tmp_path, damage):
+    row = '{"prompt": "Привет, как дела сегодня?"}\n'.encode()
+    for padding in (b"", b" "):  # Only an even number of bytes could be UTF-16.
+        (tmp_path / "rows").write_bytes(row + row[:12] + damage + padding + row[12:] + row)
+        assert [bool(line.error) for line in iter_jsonl(tmp_path / "rows")] == [False, True, False]
 
 
 def test_a_bad_line_spoils_no_other(tmp_path):
