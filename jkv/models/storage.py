@@ -1,8 +1,9 @@
-"""Paths on a disk or in an object store, and their errors."""
+"""Reads a checkpoint's files from a disk or an object store, and explains what goes wrong."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import IO, Any
 from jkv.errors import Error, ModelError
 
 AnyPath = Any  # A pathlib.Path or an etils.epath.Path, which is slow to import.
+
+MAX_JSON_BYTES = 100_000_000
+DAMAGED = "Delete the file and download or copy it again"
 
 # By scheme: the package that reads it, and the usual way to give it credentials.
 _STORES = {
@@ -60,6 +64,26 @@ def storage_errors(name: object, verb: str = "use") -> Iterator[None]:
 def opened(file: AnyPath) -> Iterator[IO[bytes]]:
     with storage_errors(file, "read"), file.open("rb") as stream:
         yield stream
+
+
+def read_json(file: AnyPath, *, optional: bool = False) -> dict[str, Any]:
+    """The object in one of a checkpoint's files. An `optional` file that is absent gives an empty one."""
+    if optional and not file.exists():
+        return {}
+    with opened(file) as stream:
+        return parse_json(stream.read(MAX_JSON_BYTES + 1), file)
+
+
+def parse_json(text: bytes, file: AnyPath) -> dict[str, Any]:
+    if len(text) > MAX_JSON_BYTES:
+        raise ModelError(f"{file} is larger than {MAX_JSON_BYTES:,} bytes")
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{file} does not hold valid JSON: {error}. {DAMAGED}") from None
+    if not isinstance(values, dict):
+        raise ModelError(f"{file} does not hold a JSON object")
+    return values
 
 
 def _store(name: object) -> tuple[str, str] | None:

@@ -5,26 +5,22 @@ The safetensors library maps a local file, whose pages would stay resident besid
 
 from __future__ import annotations
 
-import json
 import math
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from jkv.errors import ModelError
-from jkv.models.storage import AnyPath, opened
+from jkv.models.storage import DAMAGED, MAX_JSON_BYTES, AnyPath, opened, parse_json, read_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-MAX_JSON_BYTES = 100_000_000
 READ_BYTES = 1 << 22
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_DAMAGED = "Delete the file and download or copy it again"
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Tensor:
                 f"but config.json implies {list(shape)}"
             )
         if self.size != math.prod(shape) * np.dtype(_DTYPES[self.dtype]).itemsize:
-            raise ModelError(f"tensor {self.name} in {self.file} has the wrong number of bytes. {_DAMAGED}")
+            raise ModelError(f"tensor {self.name} in {self.file} has the wrong number of bytes. {DAMAGED}")
 
     def chunks(self) -> Iterator[bytes]:
         with opened(self.file) as stream:
@@ -57,7 +53,7 @@ class Tensor:
             while left:
                 chunk = stream.read(min(left, READ_BYTES))
                 if not chunk:
-                    raise ModelError(f"{self.file} is cut off inside tensor {self.name}. {_DAMAGED}")
+                    raise ModelError(f"{self.file} is cut off inside tensor {self.name}. {DAMAGED}")
                 left -= len(chunk)
                 yield chunk
 
@@ -67,11 +63,6 @@ class Tensor:
             data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
             filled += len(chunk)
         return data.view(_DTYPES[self.dtype]).reshape(self.shape)
-
-
-def read_json(file: AnyPath) -> dict[str, Any]:
-    with opened(file) as stream:
-        return _parse(stream.read(MAX_JSON_BYTES + 1), file)
 
 
 def weight_files(folder: AnyPath) -> list[AnyPath]:
@@ -94,13 +85,13 @@ def list_tensors(file: AnyPath) -> list[Tensor]:
         if first == b"version ":
             raise ModelError(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull`")
         if length > MAX_JSON_BYTES:
-            raise ModelError(f"{file} is not a safetensors file. {_DAMAGED}")
+            raise ModelError(f"{file} is not a safetensors file. {DAMAGED}")
         text = stream.read(length)
         stream.seek(0, 2)
         file_size = stream.tell()
     if len(first) < 8 or len(text) < length:
-        raise ModelError(f"{file} is cut off inside its header. {_DAMAGED}")
-    header = _parse(text, file)
+        raise ModelError(f"{file} is cut off inside its header. {DAMAGED}")
+    header = parse_json(text, file)
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():
@@ -110,31 +101,19 @@ def list_tensors(file: AnyPath) -> list[Tensor]:
             ):
                 tensors.append(Tensor(name, file, dtype, tuple(shape), 8 + length + start, end - start))
             case _:
-                raise ModelError(f"{file} has a damaged entry for tensor {reprlib.repr(name)}. {_DAMAGED}")
+                raise ModelError(f"{file} has a damaged entry for tensor {reprlib.repr(name)}. {DAMAGED}")
     end = 8 + length
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
         if tensor.start != end:
-            raise ModelError(f"{file} has a gap or an overlap before tensor {tensor.name}. {_DAMAGED}")
+            raise ModelError(f"{file} has a gap or an overlap before tensor {tensor.name}. {DAMAGED}")
         end += tensor.size
     if end != file_size:
         fault = "is cut off" if file_size < end else "is too long"
         raise ModelError(
-            f"{file} {fault}: it has {file_size:,} bytes, and its header says {end:,}. {_DAMAGED}"
+            f"{file} {fault}: it has {file_size:,} bytes, and its header says {end:,}. {DAMAGED}"
         )
     return tensors
 
 
 def _plain(name: str) -> bool:
     return name.isprintable() and "/" not in name and "\\" not in name and len(name.encode()) < 256
-
-
-def _parse(text: bytes, file: AnyPath) -> dict[str, Any]:
-    if len(text) > MAX_JSON_BYTES:
-        raise ModelError(f"{file} is larger than {MAX_JSON_BYTES:,} bytes")
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{file} does not hold valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise ModelError(f"{file} does not hold a JSON object")
-    return values

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from jkv.errors import InvalidRequest, ModelError
+from jkv.models.storage import read_json
 from jkv.text import files
 from jkv.text.tokenizer import Tokenizer, check_text
 
@@ -116,7 +117,7 @@ def _find_source(tokenizer: Tokenizer) -> str | None:
     if (path := tokenizer.folder / "chat_template.jinja").exists():
         return path.read_text("utf-8-sig", errors="replace")
     source = tokenizer.settings.get("chat_template")
-    source = source or files.read_json(tokenizer.folder / "chat_template.json").get("chat_template")
+    source = source or read_json(tokenizer.folder / "chat_template.json", optional=True).get("chat_template")
     if isinstance(source, list):
         return next((each["template"] for each in source if each["name"] == "default"), None)
     return source

@@ -13,21 +13,19 @@ class TextStream:
     It works on each token's bytes, so the text does not depend on how the tokens were grouped.
     """
 
-    __slots__ = ("_heads", "_held", "_partial", "_stops", "_tokenizer", "stopped")
+    __slots__ = ("_heads", "_held", "_stops", "_tokenizer", "_utf8", "stopped")
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._stops = sorted(stops)
         self._heads = {stop[0] for stop in stops}
-        self._partial = b""  # the start of a character
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # text that may turn out to start a stop string
         self.stopped = False
 
     def add(self, token_ids: Sequence[int], *, may_stop: bool = True) -> str:
         """The text that these tokens release. With stop strings, add one token at a time."""
-        data = self._partial + self._tokenizer.output_bytes(token_ids)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
+        text = self._utf8.decode(self._tokenizer.output_bytes(token_ids))
         if not self._held and (not self._heads or self._heads.isdisjoint(text)):
             return text
         seen, text = len(self._held), self._held + text
@@ -35,7 +33,8 @@ class TextStream:
             # Only a match that ends in the new text counts.
             starts = [text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops if stop in text]
             if (start := min((s for s in starts if s >= 0), default=None)) is not None:
-                self.stopped, self._held, self._partial = True, "", b""
+                self.stopped, self._held = True, ""
+                self._utf8.reset()
                 return text[:start]
         safe = next((i for i in range(len(text)) if self._starts_a_stop(text[i:])), len(text))
         self._held = text[safe:]
@@ -43,8 +42,7 @@ class TextStream:
 
     def finish(self) -> str:
         """Releases what was held back."""
-        text = self._held + self._partial.decode(errors="replace")
-        self._held, self._partial = "", b""
+        text, self._held = self._held + self._utf8.decode(b"", final=True), ""
         return text
 
     def _starts_a_stop(self, text: str) -> bool:

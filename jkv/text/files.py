@@ -1,27 +1,45 @@
-"""Reads the tokenizer's files in a checkpoint folder."""
+"""Reads the tokenizer's files in a checkpoint folder, in the forms that transformers has written."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from jkv.errors import ModelError
+from jkv.models.storage import read_json
+from jkv.text import bpe_files
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_CONVERT = "write one with transformers' AutoTokenizer.from_pretrained(model).save_pretrained(folder)"
+
+Token = dict[str, Any]
+"""An added token's text and flags, as in tokenizer.json."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in an optional file."""
-    if not path.exists():
-        return {}
+@dataclass(frozen=True)
+class TokenizerFiles:
+    settings: dict[str, Any]
+    """tokenizer_config.json, with what older checkpoints keep in special_tokens_map.json."""
+    listed_ids: dict[str, int]
+    """The ids of the added tokens that are listed outside the vocabulary's own file."""
+    codec: Any = None
+    """The object that encodes and decodes, never padding or truncating."""
+    refusal: str = ""
+    """Without a `codec`: what the folder lacks, and the cure."""
+
+
+def read(folder: Path, config: dict[str, Any]) -> TokenizerFiles:
+    """`config` is the folder's config.json."""
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}. Download or save the checkpoint again") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return value
+        return _read(folder, config)
+    except ModelError:
+        raise
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise ModelError(
+            f"cannot read the tokenizer in {folder}: {error}. Download or save the checkpoint again"
+        ) from None
 
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -30,32 +48,90 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in values.items() if name.endswith("_token") and isinstance(text, str)}
 
 
-def load_pipeline(folder: Path, settings: dict[str, Any]) -> Any:
-    """An editable `tokenizers.Tokenizer`, or None when the folder has no files to make one from."""
-    try:
-        if (folder / "tokenizer.json").exists():
-            pipeline = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-        elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-            pipeline = tokenizers.Tokenizer.from_str(json.dumps(_gpt2_pipeline(folder, settings)))
-        else:
-            return None
-        # Some checkpoints list added tokens in tokenizer_config.json only.
-        listed = settings.get("added_tokens_decoder", {})
-        pipeline.add_tokens(
-            [
-                tokenizers.AddedToken(token["content"], **{k: token[k] for k in _TOKEN_FLAGS if k in token})
-                for _, token in sorted(listed.items(), key=lambda item: int(item[0]))
-            ]
+def added_tokens(codec: Any) -> dict[int, Any]:
+    """By id. tokenizers 1.0 renamed the call."""
+    return codec.added_tokens if hasattr(codec, "added_tokens") else codec.get_added_tokens_decoder()
+
+
+def _read(folder: Path, config: dict[str, Any]) -> TokenizerFiles:
+    stated = read_json(folder / "tokenizer_config.json", optional=True)
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    # In transformers the older files have the last word, until tokenizer_config.json lists the added tokens.
+    is_recent = "added_tokens_decoder" in stated
+    settings = older | stated if is_recent else stated | older
+
+    has_json = (folder / "tokenizer.json").exists()
+    has_bpe = not has_json and (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    kind = bpe_files.find_class(settings, config) if has_bpe else None
+    if kind:
+        settings = kind.tokens | (stated if is_recent else settings)
+
+    special = _special_tokens(settings)
+    if is_recent:
+        listed = {int(i): _token(token) for i, token in stated["added_tokens_decoder"].items()}
+    else:
+        ids = read_json(folder / "added_tokens.json", optional=True)
+        listed = {i: _token({"content": text, "special": text in special}) for text, i in ids.items()}
+    listed_ids = {token["content"]: i for i, token in listed.items()}
+    # Tokens that the vocabulary lacks get the next ids, in this order.
+    added = [listed[i] for i in sorted(listed)] + [t for text, t in special.items() if text not in listed_ids]
+
+    if has_json:
+        pipeline = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+        if is_recent:
+            _add(pipeline, added[: len(listed)])
+        codec = _compile(pipeline)
+        # Adding a token again would replace the flags that tokenizer.json gives it.
+        known = {token.content for token in added_tokens(codec).values()}
+        if missing := [token for token in added if token["content"] not in known]:
+            _add(pipeline, missing)
+            codec = _compile(pipeline)
+        return TokenizerFiles(settings, listed_ids, codec)
+    if kind:
+        named = named_tokens(settings)
+        for token in added:
+            token["special"] |= token["content"] in named.values()
+            if token["content"] in special and not kind.strips:
+                token |= {"lstrip": False, "rstrip": False}
+        text = json.dumps(bpe_files.pipeline(folder, kind, settings, added, named))
+        return TokenizerFiles(settings, listed_ids, _compile(tokenizers.Tokenizer.from_str(text)))
+    refusal = f"It has no tokenizer.json; {_CONVERT}"
+    if has_bpe:
+        refusal += (
+            ". Its vocab.json and merges.txt are enough only if tokenizer_config.json has no auto_map or "
+            f"split_special_tokens, and its tokenizer_class is one of {', '.join(bpe_files.CLASSES)}"
         )
-    except Exception as error:  # tokenizers raises bare Exceptions
-        raise ModelError(
-            f"cannot read the tokenizer in {folder}: {error}. Download or save the checkpoint again"
-        ) from None
-    return pipeline
+    return TokenizerFiles(settings, listed_ids, refusal=refusal)
 
 
-def make_codec(pipeline: Any) -> Any:
-    """The object that encodes and decodes, never padding or truncating."""
+def _special_tokens(settings: dict[str, Any]) -> dict[str, Token]:
+    """The tokens that the settings name, by their text, in the order in which transformers adds them."""
+    named = named_tokens(settings)
+    values = [settings[name] for name in (*_ROLES, *named) if name in named]
+    for key in ("extra_special_tokens", "additional_special_tokens"):
+        more = settings.get(key) or []
+        values += more.values() if isinstance(more, dict) else more
+    tokens: dict[str, Token] = {}
+    for value in values:
+        token = _token((value if isinstance(value, dict) else {"content": value}) | {"special": True})
+        if token["content"]:
+            tokens.setdefault(token["content"], token)
+    return tokens
+
+
+def _token(stated: dict[str, Any]) -> Token:
+    defaults = {"single_word": False, "lstrip": False, "rstrip": False, "special": False}
+    defaults["normalized"] = not stated.get("special")
+    return {"content": stated["content"]} | {
+        flag: stated.get(flag, value) for flag, value in defaults.items()
+    }
+
+
+def _add(pipeline: Any, tokens: list[Token]) -> None:
+    pipeline.add_tokens([tokenizers.AddedToken(**token) for token in tokens])
+
+
+def _compile(pipeline: Any) -> Any:
     if hasattr(pipeline, "compile"):  # tokenizers 1.0 and later
         pipeline.padding = pipeline.truncation = None
         try:
@@ -65,36 +141,3 @@ def make_codec(pipeline: Any) -> Any:
     pipeline.no_padding()
     pipeline.no_truncation()
     return pipeline
-
-
-def _gpt2_pipeline(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """What tokenizer.json would hold for a checkpoint older than that format, such as OPT."""
-    vocab = read_json(folder / "vocab.json")
-    merges = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
-    named = {name: text for name, text in named_tokens(settings).items() if text in vocab}
-    byte_level = {"type": "ByteLevel", "trim_offsets": False, "use_regex": True}
-    byte_level["add_prefix_space"] = bool(settings.get("add_prefix_space"))
-    processor = None
-    if settings.get("add_bos_token") and (bos := named.get("bos_token")):
-        parts = [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-        processor = {
-            "type": "TemplateProcessing",
-            "single": parts,
-            "pair": [*parts, {"Sequence": {"id": "B", "type_id": 0}}],
-            "special_tokens": {bos: {"id": bos, "ids": [vocab[bos]], "tokens": [bos]}},
-        }
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            dict.fromkeys(_TOKEN_FLAGS, False) | {"id": vocab[text], "content": text, "special": True}
-            for text in sorted(set(named.values()), key=vocab.__getitem__)
-        ],
-        "pre_tokenizer": byte_level,
-        "post_processor": processor,
-        "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "vocab": vocab,
-            "merges": [line.split(" ") for line in merges if line and not line.startswith("#version")],
-        },
-    }

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from jkv.errors import InvalidRequest
+from jkv.models.storage import read_json
 from jkv.text import files
 
 _SLICE = 2**15  # characters
@@ -34,33 +35,29 @@ def check_text(text: str, what: str) -> None:
 class Tokenizer:
     """Converts between text and token ids. Thread-safe.
 
-    A checkpoint without tokenizer files still runs on token ids: `has_text` is then false.
+    A checkpoint without tokenizer files that jkv can read still runs on token ids: `has_text` is then false.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self.settings = files.read_json(self.folder / "special_tokens_map.json")
-        self.settings |= files.read_json(self.folder / "tokenizer_config.json")
-        config = files.read_json(self.folder / "config.json")
-        configs = [files.read_json(self.folder / "generation_config.json"), config]
+        config = read_json(self.folder / "config.json", optional=True)
+        configs = [read_json(self.folder / "generation_config.json", optional=True), config]
         configs.append(config.get("text_config") or {})
         eos = [each.get("eos_token_id") for each in configs]
 
-        pipeline = files.load_pipeline(self.folder, self.settings)
-        self.has_text = pipeline is not None
+        found = files.read(self.folder, config)
+        self.settings, self._codec, self._refusal = found.settings, found.codec, found.refusal
+        self.has_text = found.codec is not None
         self.special_tokens: dict[str, int] = {}
         if self.has_text:
-            decoder = pipeline.decoder.__getstate__() if pipeline.decoder else b""
-            self._byte_level, self._byte_fallback = b"ByteLevel" in decoder, b"ByteFallback" in decoder
-            self._codec = codec = files.make_codec(pipeline)
-            added = getattr(codec, "added_tokens", None)
-            added = codec.get_added_tokens_decoder() if added is None else added
+            self._byte_level, self._byte_fallback = self._spells("Ġ", " "), self._spells("<0x41>", "A")
+            added = files.added_tokens(self._codec)
             self.special_tokens = {token.content: i for i, token in added.items() if token.special}
-            self.vocab_size: int = max(codec.get_vocab_size(), max(added, default=0) + 1)
-            if text := files.named_tokens(self.settings).get("eos_token"):
-                eos.append(codec.token_to_id(text))
+            self.vocab_size: int = max(self._codec.get_vocab_size(), max(added, default=0) + 1)
         else:
             self.vocab_size = configs[2].get("vocab_size") or config.get("vocab_size", 0)
+        if text := files.named_tokens(self.settings).get("eos_token"):
+            eos.append(self._codec.token_to_id(text) if self.has_text else found.listed_ids.get(text))
 
         ids = (i for value in eos for i in (value if isinstance(value, list) else [value]))
         self.eos_token_ids: tuple[int, ...] = tuple(
@@ -68,6 +65,11 @@ class Tokenizer:
         )
         self._special_ids = frozenset(self.special_tokens.values())
         self._output_bytes = cache(lambda i: b"" if i in self._special_ids else self.token_bytes(i))
+
+    def _spells(self, token: str, text: str) -> bool:
+        """Whether the vocabulary has this token, and decodes it as this text."""
+        token_id = self._codec.token_to_id(token)
+        return token_id is not None and self.decode([token_id] * 2).endswith(text)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self.require_text()
@@ -110,6 +112,7 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
+        # llguidance can tell this too, but it loads the vocabulary a second time and loses the byte 0xFF.
         token = self._codec.id_to_token(token_id) if self.has_text else None
         if token is None:
             return b""
@@ -134,7 +137,4 @@ class Tokenizer:
 
     def require_text(self) -> None:
         if not self.has_text:
-            raise InvalidRequest(
-                "this model has no tokenizer.json, so it takes only token ids; "
-                "transformers' AutoTokenizer.save_pretrained writes the file"
-            )
+            raise InvalidRequest(f"this model takes only token ids. {self._refusal}")

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -6,6 +7,7 @@ from jkv.text.chat import ChatTemplate
 from jkv.text.decoding import TextStream
 from jkv.text.tokenizer import Tokenizer
 from tests.fake_core import write_tokenizer
+from tests.text import older_forms
 
 pytestmark = pytest.mark.oracle
 
@@ -74,3 +76,42 @@ def test_a_sentencepiece_template_that_writes_bos(sentencepiece):
     from transformers import PreTrainedTokenizerFast
 
     assert_same_chat(sentencepiece, PreTrainedTokenizerFast.from_pretrained(sentencepiece.folder))
+
+
+def assert_same_tokenizer(folder):
+    from transformers import AutoTokenizer
+
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    assert [ours.encode(text) for text in older_forms.TEXTS] == [theirs.encode(t) for t in older_forms.TEXTS]
+    assert (ours.vocab_size, ours.eos_token_ids) == (len(theirs), (theirs.eos_token_id,))
+    return theirs
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_vocab_and_merges_with_settings_in_any_of_their_places(tmp_path, seed):
+    assert_same_tokenizer(older_forms.write_random(tmp_path, seed))
+
+
+def test_tokenizer_json_with_tokens_that_only_older_files_list(tmp_path):
+    write_tokenizer(tmp_path)
+    older = {
+        "tokenizer_config": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"},
+        "special_tokens_map": {
+            "eos_token": "</s>",
+            "pad_token": "<pad>",
+            "additional_special_tokens": ["<mask>"],
+        },
+        "added_tokens": {"</s>": 260, "<tool>": 259},
+    }
+    for stem, content in older.items():
+        (tmp_path / f"{stem}.json").write_text(json.dumps(content))
+    assert assert_same_tokenizer(tmp_path).eos_token_id == 260
+
+
+def test_the_cure_for_an_unknown_class_works(tmp_path):
+    from transformers import AutoTokenizer
+
+    older_forms.write(tmp_path, "llama", tokenizer_config={"tokenizer_class": "CodeGenTokenizer"})
+    assert not Tokenizer(tmp_path).has_text
+    AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert_same_tokenizer(tmp_path)

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 from jkv.text.decoding import TextStream
 
@@ -18,6 +19,11 @@ def test_a_split_character_arrives_whole(tokenizer):
 
 def test_a_cut_off_character_ends_as_a_replacement(tokenizer):
     assert "".join(pieces(tokenizer, tokenizer.encode_continuation("h😀")[:-1])) == "h\ufffd"
+
+
+def test_a_character_begun_after_a_stop_string_is_dropped():
+    stream = TextStream(SimpleNamespace(output_bytes=lambda token_ids: b"ab\xc3"), ["b"])
+    assert (stream.add([0]), stream.stopped, stream.finish()) == ("a", True, "")
 
 
 def test_the_first_tokens_space_is_kept(sentencepiece):

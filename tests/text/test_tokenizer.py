@@ -1,10 +1,12 @@
 import json
 
+import llguidance
 import pytest
 
 from jkv import InvalidRequest, ModelError
 from jkv.text.tokenizer import Tokenizer
 from tests.fake_core import write_tokenizer
+from tests.text import older_forms
 
 
 def edit(path, **changes):
@@ -48,10 +50,83 @@ def test_vocab_and_merges_files_stand_in_for_tokenizer_json(tmp_path):
     vocab = {"</s>": 0, "a": 1, "b": 2, "Ġ": 3, "ab": 4, "Ġab": 5}
     (tmp_path / "vocab.json").write_text(json.dumps(vocab))
     (tmp_path / "merges.txt").write_text("#version: 0.2\na b\nĠ ab\n", encoding="utf-8")
+    edit(tmp_path / "config.json", model_type="opt")
     edit(tmp_path / "tokenizer_config.json", bos_token="</s>", eos_token="</s>", add_bos_token=True)
     tokenizer = Tokenizer(tmp_path)
     assert tokenizer.encode("ab ab</s>") == [0, 4, 5, 0]
     assert (tokenizer.output_bytes([0, 5]), tokenizer.eos_token_ids) == (b" ab", (0,))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "files", "expected"),
+    [
+        ("gpt2", {}, ["19", "87", ".", "\n", "\n", "e\u0301"]),
+        (
+            "jkv_regrouped",
+            {"config": {"jkv_regrouped": {"family": "gpt_neox"}}},
+            ["19", "87", ".", "\n", "\n", "é"],
+        ),
+        ("qwen2", {}, ["1", "9", "8", "7", ".\n", "\n", "é"]),
+        (
+            "llama",
+            {"tokenizer_config": {"tokenizer_class": "Qwen2Tokenizer"}},
+            ["1", "9", "8", "7", ".\n", "\n", "é"],
+        ),
+    ],
+)
+def test_vocab_and_merges_split_text_by_the_rule_of_their_class(tmp_path, model_type, files, expected):
+    tokenizer = Tokenizer(older_forms.write(tmp_path, model_type, **files))
+    token_ids = tokenizer.encode("1987.\n\ne\u0301")
+    pieces = [tokenizer.decode([i]) for i in token_ids[: len(expected) - 1]]
+    assert [*pieces, tokenizer.decode(token_ids[len(pieces) :])] == expected
+    assert tokenizer.eos_token_ids == (older_forms.size() - 1,)
+
+
+def test_added_and_stop_tokens_are_read_from_the_older_files(tmp_path):
+    first = older_forms.size()
+    older_forms.write(
+        tmp_path,
+        "qwen2",
+        tokenizer_config={"eos_token": "<|endoftext|>"},
+        special_tokens_map={"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]},
+        added_tokens={"<tool>": first + 2, "<|im_start|>": first, "<|im_end|>": first + 1},
+    )
+    tokenizer = Tokenizer(tmp_path)
+    token_ids = tokenizer.encode("<|im_start|><|im_end|><tool>")
+    assert (token_ids, tokenizer.eos_token_ids) == ([first, first + 1, first + 2], (first + 1,))
+    assert tokenizer.output_bytes(token_ids) == b"<tool>"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "renamed"),
+    [
+        ("llama", {}, None),
+        ("gpt2", {"tokenizer_class": "CodeGenTokenizer"}, None),
+        ("gpt2", {"auto_map": {"AutoTokenizer": ["custom.Tokenizer", None]}}, None),
+        ("gpt2", {"split_special_tokens": True}, None),
+        ("gpt2", {}, "merges.txt"),
+        ("llama", {}, "vocab.json"),
+    ],
+)
+def test_files_that_jkv_cannot_follow_refuse_text_with_the_cure(tmp_path, model_type, settings, renamed):
+    older = {"tokenizer_config": settings | {"eos_token": "<|im_end|>"}, "added_tokens": {"<|im_end|>": 400}}
+    older_forms.write(tmp_path, model_type, config={"vocab_size": 500, "eos_token_id": 2}, **older)
+    if renamed:
+        (tmp_path / renamed).rename(tmp_path / "tokenizer.model")
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.eos_token_ids == (2, 400)
+    with pytest.raises(InvalidRequest, match=r"only token ids.*AutoTokenizer.*save_pretrained"):
+        tokenizer.encode("hello")
+
+
+def test_token_bytes_agree_with_llguidance(tokenizer):
+    theirs = llguidance.LLTokenizer((tokenizer.folder / "tokenizer.json").read_text("utf-8"), slices=[])
+    ours = [tokenizer.token_bytes(i) for i in range(tokenizer.vocab_size)]
+    # llguidance keeps the byte 0xFF as its mark for special tokens.
+    assert [b"" if data == b"\xff" else data for data in ours] == [
+        theirs.decode_bytes([i]) for i in range(len(ours))
+    ]
+    assert ours.count(b"\xff") == 1
 
 
 def test_a_checkpoint_without_a_tokenizer_takes_only_ids(tmp_path):
@@ -60,6 +135,16 @@ def test_a_checkpoint_without_a_tokenizer_takes_only_ids(tmp_path):
     assert (tokenizer.vocab_size, tokenizer.eos_token_ids, tokenizer.output_bytes([7])) == (50, (2,), b"")
     with pytest.raises(InvalidRequest, match="only token ids"):
         tokenizer.encode("hello")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"added_tokens_decoder": [1]}, {"added_tokens_decoder": {"x": {}}}, {"extra_special_tokens": [1]}],
+)
+def test_settings_of_the_wrong_shape_are_a_named_error(tmp_path, settings):
+    edit(write_tokenizer(tmp_path) / "tokenizer_config.json", **settings)
+    with pytest.raises(ModelError, match="cannot read the tokenizer"):
+        Tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
