@@ -1,16 +1,18 @@
 """The embedded engine, for asyncio."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from jkv.errors import InvalidRequest
 from jkv.frontend.base import Continuation, Frontend, Params
 from jkv.frontend.requests import Prompt, as_list
 from jkv.messages import Request
 from jkv.params import SamplingParams
 from jkv.results import Chunk, Result
 from jkv.text.chat import Message
-from jkv.text.grammar import is_constrained
+from jkv.text.grammar import is_constrained, with_proof
 
 T = TypeVar("T")
 
@@ -25,7 +27,8 @@ class AsyncLLM(Frontend):
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, priority: int = 0
     ) -> list[Result]:
         """One result for each prompt, in order; a list even for one. Nothing runs unless all are valid."""
-        return await self._run(await _prepare(self._requests, as_list(prompts), params, priority))
+        requests = await _prepare(self._requests, as_list(prompts), params, priority)
+        return await self._run(await self._proven(requests))
 
     async def chat(
         self,
@@ -41,8 +44,8 @@ class AsyncLLM(Frontend):
         self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0
     ) -> AsyncGenerator[Chunk, None]:
         """Yields output as it is made, in longer chunks for a slow reader. Closing it aborts the request."""
-        request = await _prepare(self._request, prompt, params, priority)
-        with self._router.running([request], asyncio.Event(), streaming=True) as call:
+        requests = await self._proven([await _prepare(self._request, prompt, params, priority)])
+        with self._router.running(requests, asyncio.Event(), streaming=True) as call:
             while call.streaming:
                 await call.signal.wait()
                 for chunk in call.new_chunks():
@@ -100,6 +103,24 @@ class AsyncLLM(Frontend):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def _request(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Request:
+        return self._builder.build_unproven(prompt, params, owner=self._owner, priority=priority)
+
+    async def _proven(self, requests: list[Request]) -> list[Request]:
+        """Waits for each grammar's trial. The wait holds no thread, and cancelling it stops the trial."""
+        proofs: dict[str, str] = {}
+        for index, request in enumerate(requests):
+            if (grammar := request.grammar) is None:
+                continue
+            if grammar not in proofs:
+                with self._builder.prover.trying(grammar) as trial:
+                    verdict = trial.result() if trial.done() else await asyncio.wrap_future(trial)
+                if isinstance(verdict, InvalidRequest) and len(requests) > 1:
+                    raise InvalidRequest(f"prompt {index}: {verdict}")
+                proofs[grammar] = with_proof(grammar, verdict)
+            requests[index] = dataclasses.replace(request, grammar=proofs[grammar])
+        return requests
 
     async def _run(self, requests: list[Request], pin_for: float = 0) -> list[Result]:
         with self._router.running(requests, asyncio.Event(), pin_for=pin_for) as call:

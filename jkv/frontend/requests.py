@@ -1,9 +1,11 @@
 """The one way in: every front end builds its requests here, so nothing unchecked reaches the engine."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
 import operator
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -11,7 +13,7 @@ from jkv.errors import InvalidRequest
 from jkv.messages import EngineInfo, Request
 from jkv.params import SamplingParams
 from jkv.text.chat import ChatTemplate, Message
-from jkv.text.grammar import grammar_for
+from jkv.text.grammar import Prover, grammar_for
 from jkv.text.tokenizer import Tokenizer
 
 MAX_PRIORITY = 2**31 - 1
@@ -42,11 +44,22 @@ class RequestBuilder:
         self.info = info
         self.tokenizer = Tokenizer(info.folder)
         self.template = ChatTemplate(self.tokenizer)
+        self.prover = Prover(self.tokenizer, info.vocab_size, info.eos_token_ids)
+        weakref.finalize(self, self.prover.close)
 
     def build(
         self, prompt: Prompt, params: SamplingParams | None = None, *, owner: str = "", priority: int = 0
     ) -> Request:
         """`owner` names who is asking: different owners never share cached prefixes."""
+        request = self.build_unproven(prompt, params, owner=owner, priority=priority)
+        if request.grammar is None:
+            return request
+        return dataclasses.replace(request, grammar=self.prover.prove(request.grammar))
+
+    def build_unproven(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, owner: str = "", priority: int = 0
+    ) -> Request:
+        """`build` without the wait for a grammar's trial. An engine refuses an unproven grammar."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"params must be a SamplingParams, not a {type(params).__name__}")

@@ -1,12 +1,18 @@
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import jsonschema
 import numpy as np
 import pytest
 
 from jkv import GenerationError, InvalidRequest, SamplingParams
-from jkv.text.grammar import Grammars, fill_masks, grammar_for
+from jkv.text.grammar import Grammars, Prover, compiler, fill_masks, grammar_for, matchers
+from jkv.text.tokenizer import Tokenizer
+from tests.fake_core import write_tokenizer
+from tests.schemas import WORDS, chain, nested_in_many
 
 WIDTH = 320  # wider than any of the tokenizers
 
@@ -15,9 +21,26 @@ def second_eos(tokenizer):
     return min(tokenizer.special_tokens.values())
 
 
+def model(tokenizer):
+    return tokenizer, WIDTH, [*tokenizer.eos_token_ids, second_eos(tokenizer)]
+
+
+@cache
+def prover(tokenizer):
+    return Prover(*model(tokenizer))
+
+
+def proven(tokenizer, **constraint):
+    return prover(tokenizer).prove(grammar_for(SamplingParams(**constraint)))
+
+
 def matcher_for(tokenizer, **constraint):
-    grammars = Grammars(tokenizer, WIDTH, [*tokenizer.eos_token_ids, second_eos(tokenizer)])
-    return grammars.compile(grammar_for(SamplingParams(**constraint)))
+    return Grammars(*model(tokenizer)).compile(proven(tokenizer, **constraint))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return Tokenizer(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
 
 
 def legal(matcher, drafts=()):
@@ -117,13 +140,123 @@ def test_an_illegal_token_fails_its_sample(tokenizer):
         ({"json_schema": {"description": "a" * 70_000}}, "limit is 65536"),
         ({"json_schema": '{"items":' * 32 + "{}" + "}" * 32}, "deeper than 32"),
         ({"json_schema": "[" * 60_000}, "deeper than 32"),
+        ({"json_schema": chain(1500)}, "nested too deeply"),
+        ({"regex": "a?" * 32_000}, "32000 groups and repeats; the limit is 4096"),
+        ({"regex": "[ab]{5000}" + "(a|)" * 5000}, "limit is 4096"),
+        ({"json_schema": {"items": {"pattern": "a*" * 5000}}}, "a pattern in json_schema has 5000"),
+        ({"json_schema": {"patternProperties": {"a{0,1}" * 5000: {}}}}, "a pattern in json_schema has 5000"),
+        ({"regex": "a?" * 2000}, "too complex"),
+        ({"json_schema": WORDS}, "too complex.*maxLength beside a pattern"),
+        ({"json_schema": nested_in_many(WORDS)}, "too complex"),
+        (
+            {"json_schema": nested_in_many({"type": "integer", "multipleOf": 99991, "minimum": 1})},
+            "too complex",
+        ),
+        ({"json_schema": {"type": "array", "minItems": 1, "items": {"$ref": "#"}}}, "too complex"),
+        ({"json_schema": {"type": "array", "minItems": 10**9, "items": {"const": 1}}}, "too complex"),
+        ({"json_schema": {"allOf": [{"$ref": "#"}, {"$ref": "#"}]}}, "circular"),
     ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-def test_a_bad_constraint_is_refused_with_the_reason(constraint, reason):
+def test_a_bad_constraint_is_refused_with_the_reason(plain, constraint, reason):
     with pytest.raises(InvalidRequest, match=reason):
-        grammar_for(SamplingParams(**constraint))
+        proven(plain, **constraint)
 
 
 def test_a_grammar_that_matches_nothing_is_refused(tokenizer):
     with pytest.raises(InvalidRequest, match="no output can match"):
         matcher_for(tokenizer, json_schema={"$ref": "#"})
+
+
+def accepts(tokenizer, matcher, text):
+    for token in tokenizer.encode_continuation(text):
+        assert token in legal(matcher)[0]
+        matcher.advance(token)
+    return tokenizer.eos_token_ids[0] in legal(matcher)[0]
+
+
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"json_schema": {"type": "null", "$defs": {"unused": WORDS}}}, "null"),
+        ({"json_schema": WORDS | {"maxLength": 60}}, '"a few words"'),
+        ({"json_schema": {"type": "string", "maxLength": 10**9}}, '"a"'),
+        ({"json_schema": {"enum": list(range(10_000))}}, "9999"),
+        (
+            {"json_schema": {"prefixItems": [{}, {"anyOf": [{"const": [i]} for i in range(2100)]}]}},
+            "[1, [7]]",
+        ),
+        ({"regex": r"\?" * 5000 + r"|\p{L}"}, "é"),
+    ],
+    ids=["unused", "words", "length", "enum", "anyOf", "escapes"],
+)
+def test_large_but_harmless_constraints_run(plain, constraint, text):
+    assert accepts(plain, matcher_for(plain, **constraint), text)
+
+
+def test_a_deep_grammar_does_not_depend_on_the_callers_stack(plain):
+    grammar = proven(plain, json_schema=chain(500))
+    usual = threading.stack_size(2**18)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(
+                lambda: accepts(plain, Grammars(*model(plain)).compile(grammar), "[[]]")
+            ).result()
+    finally:
+        assert threading.stack_size(usual) == 2**18
+
+
+def test_an_engine_compiles_only_proven_grammars(plain):
+    with pytest.raises(InvalidRequest, match="trial"):
+        Grammars(*model(plain)).compile(grammar_for(SamplingParams(regex="a")))
+
+
+def test_a_sample_that_breaks_the_shared_lexer_fails_alone(plain):
+    grammars = Grammars(*model(plain))
+    grammar = proven(plain, regex="[x-z]{3}|[ab]{2100}c" + "a?" * 2000)  # no walk gets as far as c
+    culprit, waiting, stepping = (grammars.compile(grammar) for _ in range(3))
+    x, y, z = plain.encode_continuation("xyz")
+    waiting.advance(x)
+    for token in plain.encode_continuation("a" * 2100 + "c"):
+        culprit.advance(token)
+    masks = np.zeros((2, WIDTH // 32), np.uint32)
+    failures = fill_masks(masks, [(culprit, 0, []), (waiting, 1, [])])
+    assert list(failures) == [0] and "too many expressions" in str(failures[0])
+    assert np.flatnonzero(np.unpackbits(masks[1].view(np.uint8), bitorder="little")).tolist() == [x, y, z]
+    stepping.advance(z)
+    assert accepts(plain, waiting, "yz") and accepts(plain, stepping, "yz")
+    assert accepts(plain, grammars.compile(grammar), "xyz")
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    seen = []
+
+    def first_state(trie, grammar, limits):
+        seen.append(grammar)
+        return compiler.first_state(trie, grammar, limits)
+
+    monkeypatch.setattr(matchers, "first_state", first_state)
+    return seen
+
+
+def test_the_cache_is_bounded_by_what_trials_measured(plain, compiles, monkeypatch):
+    small = [proven(plain, regex=letter) for letter in "ab"]
+    large = [proven(plain, json_schema={"enum": list(range(first, 10_000))}) for first in range(2)]
+    sizes = [int(grammar.split()[0]) for grammar in large]
+    monkeypatch.setattr(matchers, "CACHE_BYTES", sum(sizes) - 1)
+    grammars = Grammars(*model(plain))
+    for grammar in [*small, large[0]] * 2:
+        grammars.compile(grammar)
+    assert len(compiles) == 3
+    for grammar in (large[1], large[0]):
+        grammars.compile(grammar)
+    assert len(compiles) == 5
+
+
+def test_a_sequence_moves_off_a_lexer_that_has_grown(plain, compiles, monkeypatch):
+    monkeypatch.setattr(matchers, "_GROWTH_PER_SECOND", 1e18)
+    monkeypatch.setattr(matchers, "_WORN_SECONDS", 60)
+    matcher = matcher_for(plain, regex="[ab]{70}c")
+    assert not accepts(plain, matcher, "ab" * 35)
+    assert accepts(plain, matcher.copy(), "c") and len(compiles) > 70
