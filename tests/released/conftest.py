@@ -1,0 +1,10 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Works in a copy of what the release wrote, since opening it changes it. Stored paths are relative."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "stored"))
