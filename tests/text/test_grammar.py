@@ -260,3 +260,10 @@ def test_a_sequence_moves_off_a_lexer_that_has_grown(plain, compiles, monkeypatc
     matcher = matcher_for(plain, regex="[ab]{70}c")
     assert not accepts(plain, matcher, "ab" * 35)
     assert accepts(plain, matcher.copy(), "c") and len(compiles) > 70
+
+
+def test_a_replay_may_take_more_work_than_one_step(plain):
+    matcher = matcher_for(plain, json_schema=WORDS | {"maxLength": 500})
+    assert not accepts(plain, matcher, '"' + "a bc " * 20)
+    matcher._renew()
+    assert accepts(plain, matcher, 'd"')

@@ -89,9 +89,9 @@ def test_slow_grammars_hold_up_no_quick_one_and_stop_with_their_last_caller(star
             slow = [stack.enter_context(proving.trying(SLOW + "a" * i)) for i in range(6)]
             assert proving.prove("regex b").endswith(" regex b")
             assert not any(verdict.done() for verdict in slow)
-        until(lambda: children(worker) == {trial})
+        until(lambda: slow_trials(worker) == {trial})
         assert not kept.done()
-    until(lambda: not children(worker))
+    until(lambda: not slow_trials(worker))
 
 
 def test_a_dead_worker_is_replaced_and_no_grammar_is_blamed(start):

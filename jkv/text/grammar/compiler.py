@@ -37,7 +37,7 @@ class Limits(NamedTuple):
 
 
 # An engine allows more than a trial did, because a trial sees only some of the outputs.
-TRIAL = Limits(stack_bytes=8 * 2**20, fuel=400_000, items=100_000)
+TRIAL = Limits(stack_bytes=8 * 2**20, fuel=250_000, items=100_000)
 ENGINE = Limits(stack_bytes=16 * 2**20, fuel=1_000_000, items=250_000)
 
 

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 from jkv.errors import GenerationError, InvalidRequest
@@ -32,7 +32,7 @@ _WORN_BYTES = 256 * 2**20  # running sequences leave a lexer that has grown by t
 _SMALLEST_BYTES = 2**18
 # How long one call may go on moving matchers off worn lexers, and off broken ones.
 _WORN_SECONDS, _BROKEN_SECONDS = 0.02, 2.0
-_REPLAY_TOKENS = 64
+_REFUEL_SECONDS = 0.005  # well before a step's fuel can be spent
 
 
 class _Compiled:
@@ -80,9 +80,11 @@ class Matcher:
         old.owner.retire(old)
         self._compiled = old.owner.compiled(old.grammar)
         self._state = state = self._compiled.start()
-        for count, token_id in enumerate(self._token_ids, 1):
-            if count % _REPLAY_TOKENS == 0:
+        refuel_at = 0.0
+        for token_id in self._token_ids:
+            if time.perf_counter() > refuel_at:
                 state.compute_bitmask()  # only a mask refills the lexer's fuel
+                refuel_at = time.perf_counter() + _REFUEL_SECONDS
             state.consume_token(token_id)
 
     def _error(self) -> GenerationError:
@@ -236,4 +238,6 @@ def _trie(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -
             return token_ids
         return [byte_ids[byte] for byte in data]  # it was normalized, or names a special token
 
-    return vocabulary.trie(encode)
+    # Most masks of JSON ask again for one of a few short texts, such as the next key.
+    remembered = lru_cache(maxsize=4096)(encode)
+    return vocabulary.trie(lambda text: remembered(text) if len(text) <= 128 else encode(text))

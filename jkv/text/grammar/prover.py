@@ -32,7 +32,7 @@ def with_proof(grammar: str, verdict: Verdict) -> str:
     """What a request carries to the engine: the size, a space and the grammar. Raises a refusal."""
     if isinstance(verdict, Error):
         raise type(verdict)(*verdict.args)  # a copy, or the remembered one would collect tracebacks
-    return f"{verdict} {grammar}"
+    return f"{max(verdict, 0)} {grammar}"
 
 
 @dataclass

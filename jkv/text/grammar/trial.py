@@ -43,18 +43,17 @@ _LENGTHS, _COSTLY_WITH_LENGTHS = {"minLength", "maxLength"}, {"format", "$ref", 
 
 
 def run(trie: LLTokenizer, grammar: str) -> int:
-    """The bytes that the compiled grammar takes. Raises `InvalidRequest` if it should not be used."""
+    """The process's `resident_bytes` with the grammar compiled. Raises `InvalidRequest` if it is unfit."""
     return on_stack(_WALK_STACK_BYTES, lambda: _run(trie, grammar))
 
 
 def _run(trie: LLTokenizer, grammar: str) -> int:
     kind, source = grammar.split(" ", 1)
-    before = _resident_bytes()
     try:
         start = first_state(trie, grammar, _LIGHT)
     except ValueError as error:  # JSON that Python reads and llguidance does not
         raise InvalidRequest(f"{kind} cannot be used: {brief(str(error))}") from None
-    size = _resident_bytes() - before
+    size = resident_bytes()
     if start.is_error() and not _TOO_COMPLEX.search(start.get_error()):
         raise InvalidRequest(f"{kind} cannot be used: {brief(start.get_error())}")
     deadline = time.process_time() + _ALL_SECONDS
@@ -80,10 +79,10 @@ def _walk(trie: LLTokenizer, start: LLMatcher, seconds: float) -> str | None:
     """Takes random legal tokens, and starts again at each end. Returns the error if a limit is hit."""
     if start.is_error():
         return start.get_error() if _TOO_COMPLEX.search(start.get_error()) else None
-    deadline, most_bytes = time.process_time() + seconds, _resident_bytes() + _WALK_BYTES
+    deadline, most_bytes = time.process_time() + seconds, resident_bytes() + _WALK_BYTES
     rng, state, quotes = random.Random(0), start.deep_copy(), trie.greedy_tokenize('"')
     for step in range(_MOST_STEPS):
-        if step >= _FEWEST_STEPS and (time.process_time() > deadline or _resident_bytes() > most_bytes):
+        if step >= _FEWEST_STEPS and (time.process_time() > deadline or resident_bytes() > most_bytes):
             break
         mask = int.from_bytes(state.compute_bitmask(), "little")
         if _TOO_COMPLEX.search(state.get_error()):
@@ -136,7 +135,7 @@ def _subschemas(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 unseen.append(target)
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     """Without the pages of files, which a forked process maps in again as it runs."""
     _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
     return (resident - of_files) * mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""The process that runs trials. It holds one vocabulary, and forks a child with limits for each grammar.
+"""The process that runs trials. It holds one vocabulary, and tries grammars in forked children with limits.
 
 In come the settings, the vocabulary, and then `(ticket, grammar)`, where a grammar of None calls a trial off.
 Out go `(ticket, verdict)`, which is the grammar's size in bytes or an error.
@@ -8,14 +8,13 @@ import contextlib
 import ctypes
 import mmap
 import os
-import pickle
 import resource
 import signal
 import sys
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from llguidance import LLTokenizer
 
@@ -25,6 +24,7 @@ from jkv.text.grammar.compiler import Vocabulary
 
 _PR_SET_PDEATHSIG = 1
 _QUICK_SECONDS = 0.25
+_SMALL_BYTES = 2 * 2**20
 
 
 @dataclass
@@ -35,6 +35,7 @@ class _Lane:
     width: int
     niceness: int
     waiting: dict[int, str] = field(default_factory=dict)
+    idle: list[tuple[int, Connection]] = field(default_factory=list)  # each child's id and pipe
 
 
 class _Child(NamedTuple):
@@ -49,7 +50,7 @@ class _Worker:
         self._link = link
         self._parent, seconds, self._bytes = link.recv()
         self._quick, self._slow = _Lane(min(_QUICK_SECONDS, seconds), 4, 0), _Lane(seconds, 2, 10)
-        self._children: dict[int, _Child] = {}  # by the pipe that brings the verdict
+        self._children: dict[Connection, _Child] = {}  # those at work, by their pipes
         vocabulary: Vocabulary = link.recv()
         # Which tokens spell a forced text makes no difference to a trial, so it needs no tokenizer.
         self._trie: LLTokenizer = vocabulary.trie(lambda text: self._trie.greedy_tokenize(text))
@@ -57,15 +58,15 @@ class _Worker:
     def serve(self) -> None:
         # The link alone would not do: a fork of the parent keeps it open.
         while os.getppid() == self._parent:
-            for ready in wait([self._link, *self._children], timeout=1):
-                if isinstance(ready, int):
-                    self._collect(ready)
-                else:
-                    self._obey(*self._link.recv())
+            ready = wait([self._link, *self._children], timeout=1)
+            for pipe in [pipe for pipe in self._children if pipe in ready]:
+                self._collect(pipe)
+            if self._link in ready:
+                self._obey(*self._link.recv())
             for lane in (self._quick, self._slow):
                 while lane.waiting and sum(c.lane is lane for c in self._children.values()) < lane.width:
                     ticket = next(iter(lane.waiting))
-                    self._fork(ticket, lane.waiting.pop(ticket), lane)
+                    self._start(ticket, lane.waiting.pop(ticket), lane)
 
     def _obey(self, ticket: int, grammar: str | None) -> None:
         if grammar is not None:
@@ -73,48 +74,66 @@ class _Worker:
             return
         self._quick.waiting.pop(ticket, None)
         self._slow.waiting.pop(ticket, None)
-        for pipe, child in self._children.items():
+        for pipe, child in list(self._children.items()):
             if child.ticket == ticket:
                 os.kill(child.pid, signal.SIGKILL)
-                self._children[pipe] = child._replace(lane=self._slow)  # so that it never starts over
+                del self._children[pipe]
+                _reap(child.pid, pipe)
 
-    def _fork(self, ticket: int, grammar: str, lane: _Lane) -> None:
-        worker, (ours, theirs) = os.getpid(), os.pipe()
+    def _start(self, ticket: int, grammar: str, lane: _Lane) -> None:
+        pid, pipe = lane.idle.pop() if lane.idle else self._fork(lane)
+        self._children[pipe] = _Child(pid, ticket, grammar, lane)
+        with contextlib.suppress(OSError):  # `_collect` notices a child that is gone
+            pipe.send(grammar)
+
+    def _fork(self, lane: _Lane) -> tuple[int, Connection]:
+        worker, (ours, theirs) = os.getpid(), Pipe()
         if not (pid := os.fork()):
-            self._try(grammar, lane, worker, theirs)
-        os.close(theirs)
-        self._children[ours] = _Child(pid, ticket, grammar, lane)
+            try:
+                self._link.close()
+                _confine(worker, lane, self._bytes)
+                self._try_each(theirs, lane)
+            finally:
+                os._exit(1)
+        theirs.close()
+        return pid, ours
 
-    def _try(self, grammar: str, lane: _Lane, worker: int, pipe: int) -> NoReturn:
-        try:
-            self._link.close()
+    def _try_each(self, pipe: Connection, lane: _Lane) -> None:
+        """A child's life. A fork costs more than a usual trial, so one that is still small takes another."""
+        at_birth = trial.resident_bytes()
+        while True:
+            grammar = pipe.recv()
+            signal.setitimer(signal.ITIMER_PROF, lane.seconds)
             verdict: int | Error
             try:
-                _confine(worker, lane, self._bytes)
-                verdict = trial.run(self._trie, grammar)
+                # Memory that earlier trials freed is used again, so growth counts from the child's birth.
+                verdict = trial.run(self._trie, grammar) - at_birth
             except InvalidRequest as error:
                 verdict = error
             except MemoryError:
                 os.abort()  # as llguidance does
             except Exception as error:
                 verdict = Overloaded(f"the constraint could not be tried: {type(error).__name__}: {error}")
-            os.write(pipe, pickle.dumps(verdict))
-            os._exit(0)
-        finally:
-            os._exit(1)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pipe.send((verdict, trial.resident_bytes() - at_birth < _SMALL_BYTES))
 
-    def _collect(self, pipe: int) -> None:
-        child, data = self._children.pop(pipe), os.read(pipe, 2**16)
-        os.close(pipe)
-        if data:
-            self._link.send((child.ticket, pickle.loads(data)))
-        status = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
-        if data:
+    def _collect(self, pipe: Connection) -> None:
+        child = self._children.pop(pipe)
+        try:
+            verdict, is_small = pipe.recv()
+        except (EOFError, OSError):
+            status = _reap(child.pid, pipe)
+            if status == -signal.SIGPROF and child.lane is self._quick:
+                self._slow.waiting[child.ticket] = child.grammar
+            else:
+                self._link.send((child.ticket, self._cause_of_death(child.grammar.split(" ", 1)[0], status)))
             return
-        if status == -signal.SIGPROF and child.lane is self._quick:
-            self._slow.waiting[child.ticket] = child.grammar
+        self._link.send((child.ticket, verdict))
+        if is_small and child.lane is self._quick:
+            child.lane.idle.append((child.pid, pipe))
         else:
-            self._link.send((child.ticket, self._cause_of_death(child.grammar.split(" ", 1)[0], status)))
+            os.kill(child.pid, signal.SIGKILL)
+            _reap(child.pid, pipe)
 
     def _cause_of_death(self, kind: str, status: int) -> Error:
         if status in (-signal.SIGKILL, -signal.SIGTERM):
@@ -130,8 +149,14 @@ class _Worker:
         return InvalidRequest(f"{kind} cannot be used: {cause}")
 
 
+def _reap(pid: int, pipe: Connection) -> int:
+    """A child's exit status, or minus the signal that ended it."""
+    pipe.close()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
 def _confine(worker: int, lane: _Lane, memory: int) -> None:
-    """Makes this process end with the worker, or when it takes too much time or memory."""
+    """Makes this process end with the worker, or when it takes too much memory or its timer runs out."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != worker:
         os._exit(1)
@@ -149,7 +174,6 @@ def _confine(worker: int, lane: _Lane, memory: int) -> None:
             resource.setrlimit(name, (limit, limit))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    signal.setitimer(signal.ITIMER_PROF, lane.seconds)
 
 
 if __name__ == "__main__":
