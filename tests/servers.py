@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,11 @@ def wait_for(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.03)
     return value
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
 
 
 def failure(code, function, *args, **kwargs):

@@ -31,7 +31,8 @@ from jkv.service.options import ServerOptions
 log = logging.getLogger("jkv.service.engine_process")  # __name__ is "__main__"
 
 HEADER = struct.Struct("<Q")
-CLOSE_SECONDS = 10
+# From when the engine begins to close: the time that it gives its disk cache, and as much again to exit.
+CLOSE_SECONDS = 16
 _PR_SET_PDEATHSIG = 1
 
 Loader = Callable[[str, EngineOptions], Core]
@@ -125,10 +126,15 @@ def _load(launch: Launch, link: _Link) -> Core | None:
     if server.coordinator:
         from jkv.engine.hosts import Hosts, follow
 
-        group["hosts"] = Hosts(server.coordinator, server.num_hosts, server.host_index)
+        group["hosts"] = Hosts(
+            server.coordinator,
+            server.num_hosts,
+            server.host_index,
+            on_failure=lambda reason: link.send("stopped", Error(reason)),
+        )
         if server.host_index:
             link.send("ready", None)
-            follow(launch.model, launch.options, group["hosts"])
+            follow(launch.model, launch.options, group["hosts"], lambda: link.send("joined"))
             return None
     if launch.load:
         core = launch.load(launch.model, launch.options)
@@ -141,7 +147,7 @@ def _load(launch: Launch, link: _Link) -> Core | None:
     return core
 
 
-def _serve(core: Core, link: _Link) -> None:
+def _serve(core: Core, link: _Link, stall_seconds: float) -> None:
     def on_events(events: list[Event]) -> None:
         link.send("events", time.monotonic(), list(map(tuple, events)))  # plain tuples pickle faster
 
@@ -151,8 +157,9 @@ def _serve(core: Core, link: _Link) -> None:
             while batch := link.receive():
                 for method, *arguments in batch:
                     getattr(commands, method)(*arguments)
-        threading.Thread(target=backend.close, daemon=True).start()
-        time.sleep(CLOSE_SECONDS)
+        # This runs between steps, so "stopped" tells the server that the close itself has begun.
+        backend.call(lambda _: backend.close())
+        time.sleep(stall_seconds + CLOSE_SECONDS)  # in case no server is left to end a close that hangs
         os._exit(1)
 
     backend = ThreadBackend(core, start=False)
@@ -197,7 +204,7 @@ def main(descriptor: int) -> None:
     if core is None:
         link.send("stopped", None)
     else:
-        _serve(core, link)
+        _serve(core, link, launch.server.stall_seconds)
 
 
 if __name__ == "__main__":

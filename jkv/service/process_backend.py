@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import itertools
-import os
+import logging
 import pickle
 import socket
-import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,9 +15,16 @@ from typing import Any
 
 from jkv.errors import Error, Unavailable
 from jkv.messages import EngineInfo, Event, Request
+from jkv.service.child import Child
 from jkv.service.coalescing import REST_BESIDE_A_CPU_ENGINE, Coalescer
 from jkv.service.engine_process import CLOSE_SECONDS, HEADER, Launch, frame
 from jkv.service.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+# jax.distributed aborts every host soon after one goes silent, so a group must name the cause sooner.
+_STOPPED_IN_GROUP_SECONDS = 10
+_EXIT_SECONDS = 5  # a process closes its socket a moment before it has an exit status
 
 
 class ProcessBackend(asyncio.Protocol):
@@ -34,7 +39,9 @@ class ProcessBackend(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[None] = self._loop.create_future()
         self.stopped: asyncio.Future[Error | None] = self._loop.create_future()
-        self._metrics = metrics
+        self.joined = False  # whether a following host has met the others
+        self._metrics, self._options = metrics, launch.server
+        self._stepping = False  # whether the engine has a step loop, which a following host's never has
         self._coalescer = Coalescer(lambda events: None)
         self._on_stop: Callable[[Unavailable], None] = lambda error: None
         self._reason: str | None = None
@@ -48,25 +55,31 @@ class ProcessBackend(asyncio.Protocol):
         self._socket, theirs = socket.socketpair()
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "jkv.service.engine_process", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+            self._child = Child(theirs, in_group=bool(launch.server.coordinator))
         self._socket.sendall(frame(launch))
 
     async def connect(self) -> None:
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
+        self._watching = asyncio.create_task(self._watch())
 
-    async def watch(self, stall_seconds: float) -> None:
-        """Keeps asking for stats, which the step loop answers, and kills an engine that has gone silent."""
-        tick = min(1, stall_seconds / 4)
-        while self.is_live(stall_seconds):
-            self.stats().add_done_callback(self._on_stats)
+    async def _watch(self) -> None:
+        """Gives up on an engine whose process stays stopped, or whose step loop no longer answers."""
+        stall = self._options.stall_seconds
+        patience = min(stall, _STOPPED_IN_GROUP_SECONDS) if self._options.coordinator else stall
+        # Time is counted in ticks, because the clock also runs while this process is suspended.
+        tick, stopped_for = min(1, stall / 4), 0.0
+        while not self.stopped.done():
             await asyncio.sleep(tick)
-            self._silence += tick  # not the clock, which also runs while this process is suspended
-        self._stop(Error(f"the engine stalled: no step ended in {stall_seconds:g} s (stall_seconds)"))
+            self._silence += tick if self._stepping else 0
+            if signal := self._child.stopped_by():
+                stopped_for += tick
+                if stopped_for > patience or self._silence > stall or self._reason:
+                    self._give_up(f"the engine stalled: its process was stopped by {signal}")
+            elif self._silence > stall:
+                self._give_up(f"the engine stalled: no step ended in {stall:g} s (stall_seconds)")
+            else:
+                stopped_for = 0
+                self._refresh_stats()
 
     def listen(
         self, on_events: Callable[[list[Event]], None], on_stop: Callable[[Unavailable], None]
@@ -98,15 +111,19 @@ class ProcessBackend(asyncio.Protocol):
         return not self._reason and self._silence <= stall_seconds
 
     def close(self) -> None:
-        """Hangs up, which tells the engine to close, and waits for its process."""
+        """Hangs up, which tells the engine to close."""
         self._reason = self._reason or "the server is shutting down"
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_WR)
+
+    async def wait_closed(self) -> None:
+        """Waits for the process. Its time to close starts only once its last step has ended."""
+        if self._stepping:
+            await self.stopped
+        if await self._child.wait(CLOSE_SECONDS) is None:
+            log.warning("the engine did not close within %d s, so it is killed", CLOSE_SECONDS)
+            self._child.kill()
         self._socket.close()
-        try:
-            self._process.wait(CLOSE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
 
     def data_received(self, data: bytes) -> None:
         inbox = self._inbox
@@ -118,7 +135,11 @@ class ProcessBackend(asyncio.Protocol):
             self._handle(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._stop(Error("the engine's process died; if the log gives no cause, memory may have run out"))
+        self._reporting = asyncio.create_task(self._report_death())
+
+    async def _report_death(self) -> None:
+        await self._child.wait(_EXIT_SECONDS)
+        self._stop(Error(self._child.describe_end()))
 
     def _handle(self, message: tuple[Any, ...]) -> None:
         match message:
@@ -129,12 +150,24 @@ class ProcessBackend(asyncio.Protocol):
             case "reply", ticket, value, error if future := self._replies.pop(ticket, None):
                 future.set_exception(error) if error else future.set_result(value)
             case "ready", info:
-                self.info = info
+                self.info, self._stepping = info, bool(info)
                 if info and info.device == "cpu":  # hosts that follow have none
                     self._coalescer.rest = REST_BESIDE_A_CPU_ENGINE
                 self.ready.set_result(None)
+                self._refresh_stats()
+            case ("joined",):
+                self.joined = True
             case "stopped", error:
                 self._stop(error)
+
+    def _refresh_stats(self) -> None:
+        """The step loop answers this, so an answer also shows that it is alive."""
+        if self._stepping and not self._reason:
+            self.stats().add_done_callback(self._on_stats)
+
+    def _give_up(self, reason: str) -> None:
+        self._stop(Error(reason))
+        self._child.kill()
 
     def _on_stats(self, future: Future[dict[str, Any]]) -> None:
         if error := future.exception():
@@ -149,7 +182,7 @@ class ProcessBackend(asyncio.Protocol):
         self.stopped.set_result(error)
         self._reason = self._reason or str(error or "the engine is closed")
         if error:
-            self._process.kill()
+            self._child.kill()
         self._coalescer.flush()
         self._on_stop(Unavailable(self._reason))
         while self._replies:

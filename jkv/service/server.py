@@ -13,9 +13,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from jkv import ports
 from jkv.errors import InvalidConfig
 from jkv.options import EngineOptions
-from jkv.service.engine_process import Launch, Loader
+from jkv.service.engine_process import CLOSE_SECONDS, Launch, Loader
 from jkv.service.gateway import Gateway, ServedLLM
 from jkv.service.grpc_server import CHANNEL_OPTIONS, InferenceService
 from jkv.service.metrics import Metrics
@@ -72,10 +73,13 @@ class _Listeners:
     def _binding(self, port: int) -> Iterator[None]:
         try:
             yield
-        except (OSError, RuntimeError):
-            raise InvalidConfig(
-                f"cannot listen on {self._address(port)}: the port is taken or the host is wrong"
-            ) from None
+        except (OSError, RuntimeError) as error:
+            cause = ports.cause(error)
+            try:  # gRPC does not say why it could not listen, so try again to hear it from the system
+                ports.listen(self._options.host, port).close()
+            except OSError as again:
+                cause = ports.cause(again)
+            raise InvalidConfig(f"cannot listen on {self._address(port)}: {cause}") from None
 
     async def _start_grpc(self, port: int, *, probe: bool) -> str:
         server = grpc.aio.server(options=list(CHANNEL_OPTIONS.items()))
@@ -104,8 +108,7 @@ class _Listeners:
 
         host, tls = self._options.host, self._security.ssl_context
         with self._binding(port):
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+            listener = ports.listen(host, port)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
             application(self._gateway),
@@ -141,13 +144,14 @@ async def _run(gateway: Gateway, listeners: _Listeners, signals: asyncio.Queue[N
         await listeners.report(True, READINESS)
         log.info("following host 0")
         await _first(backend.stopped, asked)
+        if not backend.joined:  # so host 0 cannot be serving, and there is nothing to drain
+            return
     else:
         gateway.open(await asyncio.to_thread(ServedLLM, backend))
         gc.freeze()  # or every full collection would walk the modules and the tokenizer while callers wait
         await listeners.report(True, READINESS, SERVICE)
         log.info("ready: %s on %s", gateway.name, backend.info.device)
-        watchdog = asyncio.create_task(backend.watch(options.stall_seconds))
-        await _first(backend.stopped, asked, watchdog)
+        await _first(backend.stopped, asked)
     if backend.stopped.done():
         return
 
@@ -155,8 +159,8 @@ async def _run(gateway: Gateway, listeners: _Listeners, signals: asyncio.Queue[N
     await listeners.report(False, READINESS, SERVICE)
     log.info("draining for up to %g s; signal again to stop now", options.drain_seconds)
     ends: list[asyncio.Future] = [backend.stopped, asyncio.create_task(signals.get())]
-    if options.host_index:  # host 0 needs the others until it has drained, and then it stops them
-        await _first(*ends, seconds=options.drain_seconds + 2 * _FAREWELL_SECONDS)
+    if options.host_index:  # host 0 needs the others until it has drained and saved its pages
+        await _first(*ends, seconds=options.drain_seconds + CLOSE_SECONDS)
     else:
         await _first(*ends, asyncio.create_task(gateway.idle.wait()), seconds=options.drain_seconds)
 
@@ -183,7 +187,8 @@ async def _serve(launch: Launch, security: Security) -> None:
         gateway.refuse(gateway.refusal or "the server is shutting down")
         await listeners.report(False, READINESS, SERVICE)
         gateway.end_all()
-        await asyncio.gather(listeners.stop(), asyncio.to_thread(backend.close))
+        backend.close()
+        await asyncio.gather(listeners.stop(), backend.wait_closed())
     log.info("stopped")
 
 

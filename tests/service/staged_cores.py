@@ -1,6 +1,8 @@
 """Fake cores that misbehave, for `serve(load=...)`."""
 
+import os
 import threading
+import time
 from pathlib import Path
 
 from jkv.errors import ModelError
@@ -19,6 +21,21 @@ def hanging(**fake):
     core = fake_core(**fake)
     add = core.add
     core.add = lambda request: threading.Event().wait() if request.prompt == list(b"<hang>") else add(request)
+    return core
+
+
+def exiting(status, **fake):
+    """Ends its process with this status while it warms up."""
+    core = fake_core(**fake)
+    core.warm_up = lambda: os._exit(status)
+    return core
+
+
+def slow_to_close(step_seconds, close_seconds, marks, **fake):
+    """Dwells on any prompt, and on closing. Leaves the files "busy" and "closed" in the folder `marks`."""
+    core = fake_core(**fake)
+    core.add = lambda request: (Path(marks, "busy").touch(), time.sleep(step_seconds))
+    core.close = lambda: (time.sleep(close_seconds), Path(marks, "closed").touch())
     return core
 
 

@@ -5,11 +5,14 @@ import queue
 import signal
 import socket
 import subprocess
+import sys
 import urllib.request
 
 import grpc
 import pytest
 
+from jkv.cache import tiers
+from jkv.service import engine_process
 from jkv.v1 import inference_pb2 as pb
 from tests.servers import PATIENCE, endless, failure, fetch, is_serving, serve, wait_for
 
@@ -101,6 +104,63 @@ def test_callers_get_an_error_when_the_engine_fails(fault, cause):
         assert has_ended(server.engine_pid)
 
 
+@pytest.mark.parametrize(
+    ("number", "warm", "cause"),
+    [
+        (signal.SIGSEGV, True, "died of SIGSEGV"),
+        (signal.SIGBUS, False, "died of SIGBUS"),
+        (signal.SIGKILL, False, "died of SIGKILL"),
+        (signal.SIGSTOP, True, "stopped by SIGSTOP"),
+        (signal.SIGSTOP, False, "stopped by SIGSTOP"),
+        *(
+            [(signal.SIGRTMIN + 1, True, f"died of signal {signal.SIGRTMIN + 1}")]
+            if sys.platform == "linux"
+            else []
+        ),
+    ],
+)
+def test_a_signal_to_the_engine_is_named(tmp_path, number, warm, cause):
+    if warm:
+        (tmp_path / "gate").touch()
+    with serve(
+        "--stall-seconds", 3, ready=warm, load=f"{STAGED}:gated", gate=str(tmp_path / "gate")
+    ) as server:
+        server.wait_for_log("warming up")
+        os.kill(server.engine_pid, number)
+        assert server.process.wait(PATIENCE) == 1
+        last = server.log.splitlines()[-1]
+        assert cause in last and ("memory" in last) == (number == signal.SIGKILL)
+        wait_for(lambda: has_ended(server.engine_pid))
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_the_engine_s_exit_status_is_named(status):
+    with serve(ready=False, load=f"{STAGED}:exiting", status=status) as server:
+        assert server.process.wait(PATIENCE) == 1
+        assert server.log.endswith(f"exited with status {status}\n")
+
+
+def test_an_engine_that_is_stopped_and_continued_serves_on():
+    with serve("--stall-seconds", 4) as server:
+        for number, seconds in (signal.SIGSTOP, 1.5), (signal.SIGCONT, 5):
+            os.kill(server.engine_pid, number)
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(seconds)
+        assert server.stub.Generate(QUICK).result.outputs[0].text == "ok"
+
+
+def test_a_long_last_step_takes_no_time_from_saving_the_cache(tmp_path):
+    close = tiers.CLOSE_SECONDS + 1
+    times = {"close_seconds": close, "step_seconds": engine_process.CLOSE_SECONDS - close + 2}
+    with serve("--drain-seconds", 0, load=f"{STAGED}:slow_to_close", marks=str(tmp_path), **times) as server:
+        call = server.stub.Generate.future(QUICK)
+        wait_for((tmp_path / "busy").exists)
+        server.process.terminate()
+        failure(Code.UNAVAILABLE, call.result)
+        assert server.process.wait(PATIENCE) == 0
+        assert (tmp_path / "closed").exists()
+
+
 def test_an_idle_server_stays_live_and_its_engine_dies_with_it():
     with serve("--stall-seconds", 2) as server:
         with pytest.raises(subprocess.TimeoutExpired):
@@ -124,9 +184,10 @@ def test_a_model_that_fails_to_load_is_one_line():
         assert server.log.endswith("jkv: error: no such model\n") and "Traceback" not in server.log
 
 
-def test_a_port_in_use_is_refused():
+@pytest.mark.parametrize("flag", ["--port", "--http-port", "--probe-port"])
+def test_a_port_in_use_is_refused(flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
-        with serve("--port", port, ready=False) as server:
+        with serve(flag, port, ready=False) as server:
             assert server.process.wait(PATIENCE) == 2
-            assert f"cannot listen on 127.0.0.1:{port}" in server.log
+            assert server.log.endswith(f"cannot listen on 127.0.0.1:{port}: Address already in use\n")
