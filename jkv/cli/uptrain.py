@@ -1,6 +1,7 @@
 """`jkv uptrain`."""
 
 import collections
+import os
 from pathlib import Path
 
 from jkv.cli.output import print_json
@@ -23,6 +24,8 @@ def run(
 ) -> None:
     """Train a converted checkpoint, resuming if the run was interrupted.
 
+    After SIGTERM to any host, all save the same step and exit with status 143.
+
     Parameters
     ----------
     config
@@ -40,6 +43,8 @@ def run(
     json
         Print the outcome as JSON.
     """
+    if export:  # It needs no accelerator, and the run may still be training on this one.
+        os.environ["JAX_PLATFORMS"] = "cpu"
     from jkv import uptrain  # Only now: on import, Orbax sets up logging if nothing has.
     from jkv.engine.hosts import Hosts
 

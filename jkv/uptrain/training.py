@@ -13,7 +13,6 @@ import jax
 import numpy as np
 import rich.console
 import rich.progress
-from jax.experimental import multihost_utils
 
 from jkv.errors import Error, InvalidConfig
 from jkv.models.checkpoint import Checkpoint
@@ -25,6 +24,7 @@ from jkv.uptrain.config import TrainConfig
 from jkv.uptrain.data import Corpus, Position, Sequences
 from jkv.uptrain.runs import Run, digest_inputs
 from jkv.uptrain.step import Params, Program, Rates, State
+from jkv.uptrain.stopping import StopSignals
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def train(
     """Runs or resumes training, and returns the folder of the trained model.
 
     `devices` defaults to all of every host. `on_step` gets each line of metrics.jsonl.
+    After SIGTERM or SIGINT to any host, all save the same step and raise `SystemExit` or `KeyboardInterrupt`.
     """
     model = Checkpoint.open(config.model, weights=not config.from_scratch)
     teacher = Checkpoint.open(config.teacher) if config.teacher else None
@@ -60,7 +61,8 @@ def train(
         make_mesh(devices, config.tensor_parallel_size),
     )
     run, inputs = Run(config.output_dir), digest_inputs(config, model, teacher)
-    with run.opened(training=True):
+    # Hosts leave this block together, so none returns before the first has exported the model.
+    with StopSignals() as signals, run.opened(training=True):
         if run.steps():
             done, state, position = run.resume(config, inputs, program.abstract_state())
             logger.info("Resuming after step %d of %d", done, config.steps)
@@ -73,14 +75,12 @@ def train(
             done, state, position = 0, program.start(params), Position()
         guide = _place(read_params(teacher), program.abstract_teacher())[0] if teacher else {}
         sequences = Sequences(corpus, config.sequence_length + 1, config.seed, position)
-        for metrics in _shown(
-            _steps(config, program, run, state, guide, sequences, done), done, config.steps
-        ):
+        steps = _steps(config, program, run, state, guide, sequences, done, signals)
+        for metrics in _shown(steps, done, config.steps):
             if on_step:
                 on_step(metrics)
-        run.export(run.folder / "model", config.steps, overwrite=True)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("exported")
+        if config.steps in run.steps():  # It is not, if a signal stopped the run.
+            run.export(run.folder / "model", config.steps, overwrite=True)
     return run.folder / "model"
 
 
@@ -92,9 +92,15 @@ def _steps(
     teacher: Params,
     sequences: Sequences,
     done: int,
+    signals: StopSignals,
 ) -> Iterator[Metrics]:
     like = program.abstract_batch(config)
     for step in range(done + 1, config.steps + 1):
+        if signals.received():
+            if step - 1 not in (0, *run.steps()):
+                run.save(step - 1, state, sequences.position)
+            logger.warning("Stopped after step %d of %d; run again to resume", step - 1, config.steps)
+            return
         started = time.monotonic()
         batch = _put(sequences.take(math.prod(like.shape[:-1])).reshape(like.shape), like)
         state, measured = program.step(state, teacher, batch, Rates.of(config, step))

@@ -1,8 +1,8 @@
+import contextlib
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +20,7 @@ from jkv.uptrain.data import Corpus, Position, Sequences
 from jkv.uptrain.evaluation import host_params
 from jkv.uptrain.step import Program, Rates
 from tests import tiny
+from tests.servers import free_address, wait_for
 
 STEP_TOKENS = 4 * 16
 
@@ -50,6 +51,27 @@ def write_toml(config):
     values = config.model_dump(mode="json", exclude_unset=True)
     file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items()))
     return str(file)
+
+
+@contextlib.contextmanager
+def two_hosts(config):
+    command = [sys.executable, "-m", "jkv", "uptrain", write_toml(config), "--json", "--num-hosts=2"]
+    command.append(f"--coordinator={free_address()}")
+    hosts = [
+        subprocess.Popen(
+            [*command, f"--host-index={index}"],
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index in range(2)
+    ]
+    try:
+        yield hosts
+    finally:
+        for host in hosts:
+            host.kill()
 
 
 def assert_same_training(config, reference):
@@ -130,28 +152,62 @@ def test_four_devices_with_accumulation_match_one(reference, config):
 def test_two_hosts_resume_from_one_and_match_it(reference, finished):
     shutil.rmtree(finished.output_dir / "checkpoints" / "6")
     shutil.rmtree(finished.output_dir / "model")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "jkv", "uptrain", write_toml(finished), "--json", "--num-hosts=2"]
-    hosts = [
-        subprocess.Popen(
-            [*command, f"--coordinator={address}", f"--host-index={index}"],
-            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for index in range(2)
-    ]
-    try:
+    with two_hosts(finished) as hosts:
         outputs = [host.communicate(timeout=600) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
     assert [host.returncode for host in hosts] == [0, 0], outputs
     assert json.loads(outputs[0][0].splitlines()[-1])["metrics"]["step"] == 6
     assert " INFO jkv.uptrain.training: step 6 of 6, loss" in outputs[0][1]
     assert_same_training(finished, reference)
+
+
+@pytest.mark.parametrize("victims", [[0], [1], [0, 1]])
+def test_sigterm_to_any_host_saves_one_step_on_both(config, victims):
+    config = config.replace(tokens=10**9, checkpoint_every=10**9)
+    metrics = config.output_dir / "metrics.jsonl"
+    with two_hosts(config) as hosts:
+        wait_for(lambda: metrics.exists() and metrics.stat().st_size, 600)
+        for victim in victims:
+            hosts[victim].terminate()
+        logs = [host.communicate(timeout=180)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [143, 143], logs
+    last = logged(config, "step")[-1]
+    assert saved_steps(config) == [last] and all(f"Stopped after step {last} of" in log for log in logs)
+    run(config.replace(tokens=(last + 1) * STEP_TOKENS))
+    assert logged(config, "step") == list(range(1, last + 2))
+
+
+def test_a_run_stopped_by_signals_resumes_bit_for_bit(reference, config):
+    def signal_at(step, *numbers):
+        def on_step(metrics):
+            for number in numbers * (metrics["step"] == step):
+                assert signal.getsignal(number) != signal.SIG_DFL, "the signal would end the tests"
+                signal.raise_signal(number)
+
+        return on_step
+
+    with pytest.raises(SystemExit, match="143"):
+        run(config, on_step=signal_at(2, signal.SIGTERM, signal.SIGTERM))
+    assert saved_steps(config) == [2] and not (config.output_dir / "model").exists()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(config, on_step=signal_at(4, signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            run(config, on_step=signal_at(5, signal.SIGINT, signal.SIGINT))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert saved_steps(config) == [2, 3, 4]
+    with pytest.raises(SystemExit, match="143"):
+        run(config, on_step=signal_at(6, signal.SIGTERM))
+    ours, expected = (each.output_dir / "model" / "model.safetensors" for each in (config, reference))
+    assert ours.read_bytes() == expected.read_bytes()
+
+
+def test_an_export_leaves_the_accelerator_to_the_run(finished, tmp_path):
+    command = [sys.executable, "-m", "jkv", "uptrain", write_toml(finished), "--export", tmp_path / "out"]
+    subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "taken"}, check=True, timeout=600)
+    np.testing.assert_equal(weights(tmp_path / "out"), weights(finished.output_dir / "model"))
 
 
 def test_distilling_into_attention_alone_with_adafactor(config, tmp_path):
