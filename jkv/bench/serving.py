@@ -114,14 +114,21 @@ class Run:
         )
         self.timings: list[Timing] = []
         self._errors: list[Error] = []
+        self.interrupted = False
 
     async def measure(self, prompts: list[Any]) -> Report:
         # Opens the connection and shows a wrong address at once. It shares no prefix with the prompts.
         async for _ in self._target.stream([31, 30], self._params.replace(max_tokens=2)):
             pass
         before, start = await self._target.stats(), time.perf_counter()
-        await asyncio.gather(*self._callers(prompts, start))
-        seconds, after = time.perf_counter() - start, await self._target.stats()
+        try:
+            await asyncio.gather(*self._callers(prompts, start))
+        except asyncio.CancelledError:  # Ctrl-C: the requests that were answered are still worth a report
+            if not self.timings:
+                raise
+            self.interrupted = True
+            log.warning("Interrupted, so the report covers only the requests that had ended")
+        seconds = time.perf_counter() - start
         if not self.timings:
             raise self._errors[0]
         if self._errors:
@@ -129,8 +136,25 @@ class Run:
         short = sum(timing.output_tokens < self._workload.output_len for timing in self.timings)
         if short and not self._workload.stop_at_eos:
             log.warning("%d outputs were short: the context was full, or the server lacks ignore_eos", short)
-        counts = {name: after[name] - before[name] for name in ("steps", "compiles") if name in after}
+        counts = await self._counts_since(before)
         return summarize(self.timings, seconds) | {"failed": len(self._errors)} | counts
+
+    async def _counts_since(self, before: dict[str, Any]) -> Report:
+        """The engine's steps and compiles during the run, which are None if it can no longer tell."""
+        names = [name for name in ("steps", "compiles") if name in before]
+        try:
+            after = await self._target.stats()
+        except (Error, asyncio.CancelledError) as error:
+            self.interrupted |= isinstance(error, asyncio.CancelledError)
+            problem = str(error) or "interrupted"
+        else:
+            # These figures are sums over the replicas that are up.
+            same_pool = after.get("pages_total") == before.get("pages_total")
+            if same_pool and all(after[name] >= before[name] for name in names):
+                return {name: after[name] - before[name] for name in names}
+            problem = "a server came, went or restarted during the run"
+        log.warning("The engine's steps could not be counted: %s", problem)
+        return dict.fromkeys(names)
 
     def _callers(self, prompts: list[Any], start: float) -> Iterator[Any]:
         waiting = iter(prompts)

@@ -65,7 +65,8 @@ def share_of_limit(
 
     names = {"dtype", "quantization", "kv_cache_dtype", "page_size", "window", "sink_tokens", "stride"}
     names |= {"sparse_pages", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
-    options = EngineOptions(**{name: info["options"][name] for name in names})
+    # The reference kernels pad nothing and need no build, and this machine's own may not be the engine's.
+    options = EngineOptions(**{name: info["options"][name] for name in names}, kernels="reference")
     program = Program(config, options, jax.local_devices()[:1], check=False)
 
     weights = plan.decode_bytes(program, 0, 1)

@@ -1,6 +1,8 @@
 """`jkv bench`."""
 
 import asyncio
+import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from jkv.options import DEFAULT_MODEL, EngineOptions
 from jkv.service.client_async import AsyncClient
 from jkv.service.client_options import TlsOptions
 from jkv.service.client_security import authorization, tls_context
+
+log = logging.getLogger(__name__)
 
 _LATENCIES = {
     "first_token_seconds": "first token",
@@ -36,6 +40,8 @@ def run(
     options: EngineOptions,
 ) -> int:
     """Measure throughput and latency. The exit status is 1 if a request failed.
+
+    After Ctrl-C it reports the requests that had ended.
 
     Parameters
     ----------
@@ -60,36 +66,39 @@ def run(
     if unused := (options if server or url else tls).model_fields_set:
         verb = "cannot be combined with" if server or url else "needs"
         raise InvalidConfig(f"--{min(unused).replace('_', '-')} {verb} --server or --url")
+    if server or url:  # A client needs no accelerator, and the server may be using this machine's.
+        os.environ["JAX_PLATFORMS"] = "cpu"
     prompts, measured = load_prompts(workload), serving_limit.read_limits(limits) if limits else None
 
-    async def measure(engine: AsyncLLM | AsyncClient) -> Report:
+    async def measure(engine: AsyncLLM | AsyncClient) -> tuple[Run, Report]:
         async with engine:
             info, timed = await engine.info(), Run(JkvTarget(engine), workload)
             info |= {"model": model or info["model"], "replicas": len(set(server or [""]))}
             # Before the run, so that a missing config does not cost its results.
             config = serving_limit.model_config(info["model"]) if measured else None
             report = await timed.measure(prompts)
-        limit = (
-            config
-            and measured
-            and serving_limit.share_of_limit(config, info, report, timed.timings, measured)
-        )
-        return {"model": info["model"], "device": info["device"]} | report | {"limit": limit}
+        limit = None
+        if config and measured and report["steps"] is not None:
+            try:
+                limit = serving_limit.share_of_limit(config, info, report, timed.timings, measured)
+            except Exception as error:  # No failure of this one figure is worth the whole run.
+                log.warning("The share of the limits is left out: %s: %s", type(error).__name__, error)
+        return timed, {"model": info["model"], "device": info["device"]} | report | {"limit": limit}
 
     if url:
-        target = HttpTarget(url, model, authorization(), tls_context(tls))
-        report = asyncio.run(Run(target, workload).measure(prompts)) | {"limit": None}
+        timed = Run(HttpTarget(url, model, authorization(), tls_context(tls)), workload)
+        report = asyncio.run(timed.measure(prompts)) | {"limit": None}
     elif server:
         # A retry or a request held back would pass for the server's latency.
         client = AsyncClient(server, retry_seconds=0, max_in_flight=len(prompts), **tls.model_dump())
-        report = asyncio.run(measure(client))
+        timed, report = asyncio.run(measure(client))
     else:
         measured = measured or serving_limit.measure_limits()  # before the pool takes the memory
         core = load_core(model or DEFAULT_MODEL, options)
         core.warm_up()
-        report = asyncio.run(measure(AsyncLLM(ThreadBackend(core))))
+        timed, report = asyncio.run(measure(AsyncLLM(ThreadBackend(core))))
     print_json(report) if json else print(_describe(report))
-    return 1 if report["failed"] else 0
+    return 130 if timed.interrupted else 1 if report["failed"] else 0
 
 
 def _describe(report: dict[str, Any]) -> str:

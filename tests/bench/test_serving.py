@@ -1,7 +1,11 @@
 import asyncio
 import itertools
 import json
+import os
+import signal
 import statistics
+import subprocess
+import sys
 
 import pytest
 
@@ -14,7 +18,7 @@ from jkv.errors import Error
 from jkv.options import EngineOptions
 from jkv.results import Usage
 from tests.fake_core import FakeCore, write_tokenizer
-from tests.servers import serve
+from tests.servers import PATIENCE, serve, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +145,52 @@ def test_limits_of_a_servers_machine(bench, server, tiny_llama, tmp_path):
     steps = server.stats()["steps"]
     assert "from --model" in bench(*flags[:4], "--model", tmp_path, status=2)
     assert server.stats()["steps"] == steps
+
+
+@pytest.fixture
+def limits(tmp_path, tiny_llama):
+    path = tmp_path / "limits.json"
+    path.write_text('{"limits": {"bytes_per_second": 7e9, "operations_per_second": 9e9}}')
+    return ["--limits", path, "--model", tiny_llama]
+
+
+def test_clients_leave_the_accelerator_to_the_server(server, limits, tiny_llama, tmp_path):
+    def run(*arguments):
+        env = os.environ | {"JAX_PLATFORMS": "taken"}  # so JAX fails if it looks for a device
+        command = [sys.executable, "-m", "jkv", *arguments, "--json"]
+        return json.loads(subprocess.check_output(command, env=env, timeout=PATIENCE))
+
+    (rows := tmp_path / "in.jsonl").write_text('{"prompt": "say:a;"}')
+    assert run("bench", "--server", server.target, *limits, "--requests=1")["limit"]["bandwidth_share"] > 0
+    assert run("bench", "--url", server.url, "--requests=1")["requests"] == 1
+    assert run("batch", rows, tmp_path / "out.jsonl", "--server", server.target)["answered"] == 1
+    assert run("plan", tiny_llama, "--device", "v6e")["fits"]
+
+
+def test_a_failure_of_the_limit_costs_no_other_figure(bench, server, limits, monkeypatch, caplog):
+    monkeypatch.setattr(serving_limit, "share_of_limit", lambda *_: 1 / 0)
+    report = json.loads(bench("--server", server.target, *limits, "--requests", 2, "--json"))
+    assert (report["requests"], report["limit"]) == (2, None) and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(("mishap", "status"), [("the server dies", 1), ("Ctrl-C", 130)])
+def test_a_run_that_is_cut_short_reports_what_it_has(limits, mishap, status):
+    with serve("--http-port", 0, delay=0.01) as server:
+        flags = ["--server", server.target, *limits, "--requests=2000", "--concurrency=1", "--input-len=1"]
+        with subprocess.Popen(
+            [sys.executable, "-m", "jkv", "bench", *flags, "--json"],
+            stdout=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        ) as client:
+            try:
+                wait_for(lambda: server.metrics().get("jkv_requests_total ok", 0) > 2)
+                client.send_signal(signal.SIGINT) if mishap == "Ctrl-C" else server.kill()
+                report = json.loads(client.communicate(timeout=PATIENCE)[0])
+            finally:
+                client.kill()
+    assert client.returncode == status and 0 < report["requests"] < 2000
+    assert report["output_tokens"] == 128 * report["requests"]
+    assert (report["steps"] is None) == (report["limit"] is None) == (mishap == "the server dies")
 
 
 def test_outputs_that_the_context_cuts_short_are_reported(server, caplog):
