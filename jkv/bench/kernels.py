@@ -35,10 +35,11 @@ class KernelBench:
         import jax
 
         from jkv.bench import kernel_timing, kernel_work
+        from jkv.runtime.jax_setup import find_devices
         from pallas_kernels.attention.interface import Heads
         from pallas_kernels.formats import FORMATS
 
-        device = jax.local_devices()[0]
+        device = find_devices()[0]
         on_cpu = device.platform == "cpu"
         usual, sizes = (
             ((9, 3, 64), kernel_work.CPU_SIZES) if on_cpu else ((32, 8, 128), kernel_work.ACCELERATOR_SIZES)

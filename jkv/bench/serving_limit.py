@@ -29,15 +29,14 @@ def read_limits(path: Path) -> Limits:
 
 def measure_limits() -> Limits:
     """One device's limits, by the same plain sums and products as in `jkv bench kernels`."""
-    import jax
 
     from jkv.bench import kernel_timing, kernel_work
-    from jkv.runtime.jax_setup import configure_jax
+    from jkv.runtime.jax_setup import configure_jax, find_devices
     from pallas_kernels.attention.interface import Heads
     from pallas_kernels.formats import FORMATS
 
     configure_jax()  # while JAX can still be told how much of a GPU to take
-    device = jax.local_devices()[0]
+    device = find_devices()[0]
     sizes = kernel_work.CPU_SIZES if device.platform == "cpu" else kernel_work.ACCELERATOR_SIZES
     works = kernel_work.all_work(device, Heads(8, 4, 128, 16, FORMATS["bfloat16"]), sizes)
     plain = (work for work in works if kernel_timing.sets_limit(work.op, work.format))

@@ -16,6 +16,7 @@ from jkv.models.config import ModelConfig, param_specs
 from jkv.ops.targets import Target
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
+from jkv.runtime.jax_setup import find_devices
 from jkv.runtime.program import Program
 from jkv.runtime.state import count_bytes, scorings
 
@@ -83,7 +84,7 @@ def plan(
 
 
 def _this_machine(count: int) -> _Machine:
-    devices = jax.devices()[:count]
+    devices = find_devices()[:count]
     if len(devices) < count:
         raise InvalidConfig(f"tensor_parallel_size is {count}, but JAX sees {len(devices)}: name a device")
     memory = sizing.measure_memory(devices)

@@ -19,6 +19,7 @@ from jkv.models.hub import TEXT_FILES
 from jkv.options import EngineOptions
 from jkv.runtime import sizing
 from jkv.runtime.device import Device
+from jkv.runtime.jax_setup import find_devices
 from jkv.runtime.program import Program
 from jkv.text.tokenizer import Tokenizer
 
@@ -122,7 +123,7 @@ def _file_digest(file: Path) -> str | None:
 
 
 def _devices(count: int) -> list[jax.Device]:
-    found = jax.devices()
+    found = find_devices()
     if jax.process_count() > 1 and count != len(found):
         raise InvalidConfig(
             f"the hosts have {len(found)} devices between them, so set tensor_parallel_size to that"

@@ -14,6 +14,7 @@ from jkv.models.checkpoint import Checkpoint, storage_errors, storage_path
 from jkv.models.config import ModelConfig
 from jkv.models.saving import save_checkpoint
 from jkv.params import SamplingParams
+from jkv.runtime.jax_setup import find_devices
 from jkv.settings import Settings
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain import evaluation
@@ -71,6 +72,7 @@ def convert(
         if (storage_path(out) / "config.json").exists():
             raise InvalidConfig(f"{out} already holds a model; choose another folder, or delete it first")
     checkpoint = Checkpoint.open(model)
+    find_devices()  # warns of an accelerator that goes unused
     before, after = checkpoint.config, with_kv_heads(checkpoint.config, options.kv_heads)
     fitting, held_out = _texts(checkpoint, options)
     params = host_params(checkpoint)

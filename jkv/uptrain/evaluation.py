@@ -18,6 +18,7 @@ from jkv.models.config import ModelConfig
 from jkv.models.decoder import Decoder
 from jkv.models.dense import DenseOps
 from jkv.models.loading import read_params
+from jkv.runtime.jax_setup import find_devices
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain.data import Corpus
 from jkv.userfiles import File
@@ -30,6 +31,7 @@ Windows = list[list[int]]
 def perplexity(model: str | os.PathLike[str], text: File, *, max_tokens: int = 2**16) -> float:
     """Perplexity on the start of a text or JSONL file, in separate windows of up to 1,024 tokens."""
     checkpoint = Checkpoint.open(model)
+    find_devices()  # warns of an accelerator that goes unused
     tokenizer = Tokenizer(checkpoint.folder)
     tokens = read_tokens(text, tokenizer, max_tokens, least=2)
     windows = split_windows(tokens, tokenizer, min(CONTEXT, checkpoint.config.max_positions))

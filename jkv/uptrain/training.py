@@ -18,6 +18,7 @@ from jkv.errors import Error, InvalidConfig
 from jkv.models.checkpoint import Checkpoint
 from jkv.models.config import ParamSpec
 from jkv.models.loading import random_params, read_params
+from jkv.runtime.jax_setup import find_devices
 from jkv.runtime.mesh import make_mesh
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain.config import TrainConfig
@@ -52,7 +53,7 @@ def train(
     teacher = Checkpoint.open(config.teacher) if config.teacher else None
     tokenizer = Tokenizer(_tokenizer_folder(config.tokenizer) if config.tokenizer else model.folder)
     corpus = Corpus(config.data, tokenizer, config.text_field)
-    devices = devices or jax.devices()
+    devices = devices or find_devices()
     _check(config, model, teacher, tokenizer, len(devices))
     program = Program.of(
         config,

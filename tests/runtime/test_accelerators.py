@@ -5,6 +5,10 @@ import functools
 import jax
 import pytest
 
+import jkv
+from jkv import uptrain
+from jkv.bench.serving_limit import measure_limits
+from jkv.cli import main
 from jkv.errors import InvalidConfig
 from jkv.runtime import jax_setup
 from jkv.runtime.accelerators import find_accelerator
@@ -107,3 +111,36 @@ def test_a_backend_that_does_not_start_is_an_error_with_the_cure(machine, monkey
     monkeypatch.setattr(jax, "devices", fail)
     with pytest.raises(InvalidConfig, match=r"already in use.*no other process.*JAX_PLATFORMS=cpu"):
         jax_setup.find_devices()
+
+
+class Warned(Exception):
+    """Ends a command at its warning, before it compiles anything."""
+
+
+def train(model, text):
+    sizes = {"tokens": 64, "sequence_length": 16, "batch_size": 8}
+    uptrain.train(uptrain.TrainConfig(model=model, data=text, output_dir=text.parent / "run", **sizes))
+
+
+ENTRANCES = {
+    "LLM": lambda model, text: jkv.LLM(model),
+    "generate": lambda model, text: main(["generate", "Hello", "--model", model]),
+    "plan": lambda model, text: main(["plan", model]),
+    "bench kernels": lambda model, text: main(["bench", "kernels"]),
+    "bench --limits": lambda model, text: measure_limits(),
+    "convert": lambda model, text: uptrain.convert(model, text.parent / "out", kv_heads=1),
+    "perplexity": uptrain.perplexity,
+    "train": train,
+}
+
+
+@pytest.mark.parametrize("name", ENTRANCES)
+def test_everything_that_computes_warns(name, machine, monkeypatch, tiny_llama, tmp_path):
+    def warning(message, *values):
+        raise Warned(message % values)
+
+    machine(V6E)
+    monkeypatch.setattr(jax_setup.logger, "warning", warning)
+    (tmp_path / "text.txt").write_text("Some words. " * 40)
+    with pytest.raises(Warned, match="a TPU that JAX cannot use"):
+        ENTRANCES[name](str(tiny_llama), tmp_path / "text.txt")
