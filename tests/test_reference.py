@@ -59,6 +59,7 @@ def test_results():
 def test_limits():
     counts = [
         *(chat.MAX_MESSAGES, chat.MAX_MESSAGE_DEPTH, grammar.MAX_CONSTRAINT_CHARS, grammar.MAX_SCHEMA_DEPTH),
+        *(grammar.MAX_REGEX_PARTS, grammar.TRIAL_SECONDS, grammar.TRIAL_BYTES),
         *(requests.MAX_PRIORITY, base.MAX_PIN_SECONDS, pins.MAX_PINS),
         *(userfiles.MAX_LINE_CHARS, userfiles.MAX_CONFIG_CHARS),
     ]

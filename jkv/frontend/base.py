@@ -64,6 +64,7 @@ class Frontend:
     def _close(self) -> None:
         if self._parent is None:  # a view must not end the other tenants' engine
             self._backend.close()
+            self._builder.prover.close()
 
     def _request(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Request:
         return self._builder.build(prompt, params, owner=self._owner, priority=priority)
