@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jkv
 from jkv.models.checkpoint import Checkpoint
@@ -102,7 +103,7 @@ def test_pages_return_bit_for_bit_from_host_and_from_disk_after_a_restart(tiny_l
         assert ask(llm)[1] == expected and llm.stats()["cached_tokens_disk"] < 64
 
 
-def test_sparse_pages_run_a_context_larger_than_the_pool_better_than_a_window(tiny_llama):
+def test_sparse_pages_run_a_context_larger_than_the_pool_and_are_exact_while_it_fits(tiny_llama):
     [tokens] = prompts(500)
     exact = dense(tiny_llama, tokens)
     with small_llm(tiny_llama, sparse_pages=12, num_pages=22) as llm:
@@ -116,6 +117,51 @@ def test_sparse_pages_run_a_context_larger_than_the_pool_better_than_a_window(ti
             llm.pin(tokens[:40], 60)
     assert errors[: 21 * 16].max() < 2e-4
     assert errors[400:].mean() < np.abs(masked_logprobs(tiny_llama, tokens, 21 * 16) - exact)[400:].mean()
+
+
+FACT, QUESTION, ANSWER = 128, 160, 200  # the first token of each kind
+
+
+def write_recalling_model(folder):
+    """A model that looks facts up. The token FACT + 4 * s + v says that subject s has the value v.
+
+    At QUESTION + s, layer l attends to the fact about subject (s + l) % 4, and votes for ANSWER + 4 * l + v.
+    """
+    file = tiny.write_model(folder, rope_theta=1e12, tie_word_embeddings=False) / "model.safetensors"
+    weights, rng = safetensors.numpy.load_file(file), np.random.default_rng(0)
+    weights = {name: np.full_like(each, "norm" in name) for name, each in weights.items()}
+    four, facts = np.arange(4), np.arange(16)
+    subject, value, asked, noise = four, 4 + four, 8 + four, slice(32, 64)  # channels of the hidden state
+    still = 4 + four  # channels of a head that RoPE hardly turns
+
+    embed = weights["model.embed_tokens.weight"]
+    embed[:, noise] = rng.standard_normal((len(embed), 32))
+    embed[FACT + facts, subject[facts // 4]] = embed[FACT + facts, value[facts % 4]] = 3
+    embed[QUESTION + four, asked] = 3
+    for layer in range(2):
+        q, k, v, o = (weights[f"model.layers.{layer}.self_attn.{name}_proj.weight"] for name in "qkvo")
+        for matrix in (q, k):
+            matrix[:, noise] = 0.1 * rng.standard_normal((len(matrix), 32))
+        found = 12 + 4 * layer + four
+        q[np.roll(still, -layer), asked] = k[still, subject] = 3
+        v[four, value] = o[found, four] = 1
+        weights["lm_head.weight"][ANSWER + 4 * layer + four, found] = 2
+    safetensors.numpy.save_file(weights, file)
+    return folder
+
+
+def test_each_layer_fetches_the_sparse_page_that_holds_the_fact_it_needs(tmp_path):
+    """The facts lie far behind the recent tokens, and two slots must find them among twenty pages."""
+    text = np.random.default_rng(1).integers(ord("a"), ord("z"), 480)
+    values = [2, 0, 3, 1]
+    text[[90, 165, 230, 300]] = FACT + 4 * np.arange(4) + values
+    batch = [[*text.tolist(), *[QUESTION + subject] * 3] for subject in range(4)]
+    with small_llm(write_recalling_model(tmp_path), sparse_pages=2, num_pages=24) as llm:
+        results = llm.generate(batch, greedy(1, logprobs=2))
+    for subject, (prompt, result) in enumerate(zip(batch, results, strict=True)):
+        answers = [ANSWER + 4 * layer + values[(subject + layer) % 4] for layer in range(2)]
+        exact = dict(zip(answers, tiny.dense_logprobs(tmp_path, prompt)[-1, answers].tolist(), strict=True))
+        assert result.outputs[0].top_logprobs[0] == pytest.approx(exact, abs=0.01)
 
 
 @pytest.mark.parametrize(
