@@ -87,7 +87,8 @@ def test_perplexity_at_the_default_precision(name):
             parameter.data = parameter.data.bfloat16().float()
     with small_llm(name, dtype="bfloat16", max_num_batched_tokens=128) as llm:
         ids = llm.tokenize(TEXT)
-        assert math.exp(their_logprobs(model, ids).mean() - np.mean(prompt_logprobs(llm, ids))) < 1.005
+        ratio = math.exp(their_logprobs(model, ids).mean() - np.mean(prompt_logprobs(llm, ids)))
+    assert ratio == pytest.approx(1, abs=0.005)  # a lower perplexity is as wrong as a higher one
 
 
 @pytest.mark.parametrize("name", DRAFTED)
