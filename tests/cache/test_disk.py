@@ -1,5 +1,7 @@
 import os
+import shutil
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from jkv import InvalidConfig
 from jkv.cache.disk import DiskStore
 
 SIZE = 100
-FILE = SIZE + 12
+HEADER = 12
+FILE = SIZE + HEADER
 
 
 def key(n):
@@ -19,10 +22,16 @@ def page(n):
     return np.full(SIZE, n, np.uint8)
 
 
-def test_version_1_files_open(tmp_path):
-    (tmp_path / "pages-v1").mkdir()
-    (tmp_path / "pages-v1" / ("01" * 32)).write_bytes(bytes.fromhex("4a4b5650010000006bb8960a") + b"abc")
-    assert DiskStore(tmp_path, 1000).read(key(1), 3).tobytes() == b"abc"
+def test_pages_that_the_release_stored_are_read_and_written_back_byte_for_byte(tmp_path):
+    """tests/released checks that an engine finds these pages, and that they hold the right numbers."""
+    stored = Path(__file__).parents[1] / "released/stored/caches/int8"
+    old, new = DiskStore(shutil.copytree(stored, tmp_path / "old"), 10**6), DiskStore(tmp_path / "new", 10**6)
+    files = {file.relative_to(stored): file.read_bytes() for file in stored.glob("*/*")}
+    assert len(files) == 4
+    for name, content in files.items():
+        page_key = bytes.fromhex(name.name)
+        new.write(page_key, old.read(page_key, len(content) - HEADER))
+        assert (tmp_path / "new" / name).read_bytes() == content
 
 
 def test_it_is_private_and_bounded_and_keeps_what_was_used_last(tmp_path):

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.released.golden")
+
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
