@@ -97,7 +97,7 @@ def test_priority_reaches_the_engine(llm, core):
 def test_a_pin_belongs_to_its_owner(llm):
     alice, bob = llm.owned_by("alice"), llm.owned_by("bob")
     handle = alice.pin(PREFIX, 600)
-    assert [view.generate(PREFIX, SHORT)[0].cached_tokens for view in (alice, bob, llm)] == [16, 0, 0]
+    assert [view.generate(PREFIX, SHORT)[0].cached_tokens for view in (alice, bob, llm)] == [32, 0, 0]
     assert [view.unpin(handle) for view in (bob, llm, alice, alice)] == [False, False, True, False]
     assert llm.stats()["pins"] == 0
 
@@ -128,8 +128,10 @@ def test_bad_pins_are_refused(llm, folder):
     for prefix, seconds in [(PREFIX, 0), (PREFIX, float("nan")), (PREFIX, 10**6), ("short", 1)]:
         with pytest.raises(jkv.InvalidRequest, match=r"seconds|whole pages"):
             llm.pin(prefix, seconds)
+    small = jkv.LLM(ThreadBackend(FakeCore(folder, num_pages=8)))
+    small.pin(PREFIX, 600)
     with pytest.raises(jkv.Overloaded):
-        jkv.LLM(ThreadBackend(FakeCore(folder, max_model_len=40))).pin(PREFIX, 1)
+        small.pin(PREFIX.upper(), 1)
     with pytest.raises(jkv.InvalidRequest, match="prefix_caching"):
         jkv.LLM(ThreadBackend(FakeCore(folder, prefix_caching=False))).pin(PREFIX, 1)
 

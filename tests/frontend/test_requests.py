@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from tests.fake_core import EOS, FakeCore
 
 @pytest.fixture
 def builder(folder):
-    return RequestBuilder(FakeCore(folder, max_model_len=64).info)
+    return RequestBuilder(dataclasses.replace(FakeCore(folder, max_model_len=64).info, max_beam_width=8))
 
 
 @pytest.mark.parametrize(

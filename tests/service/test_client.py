@@ -177,7 +177,7 @@ def test_replicas_share_work_by_prefix_and_cover_for_each_other(server):
         steps = other.stats()["steps"]
         for family in "abcdefghijklmnopqrstuvwxyz":
             cached = [client.generate(f"{family}, " * 100 + tail, SHORT)[0].cached_tokens for tail in "123"]
-            assert cached == [0, 16, 16]
+            assert cached == [0, 288, 288]
         assert steps < other.stats()["steps"] < steps + 26 * 3 * 3
         handle = client.pin("p" * 40, 60)
         assert (other.stats()["pins"], client.stats()["pins"], client.unpin(handle)) == (1, 2, True)

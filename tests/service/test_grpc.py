@@ -308,8 +308,10 @@ def test_pin_and_unpin(server):
     release = pb.UnpinPrefixRequest(pin_id=pin.pin_id)
     assert [server.stub.UnpinPrefix(release).released for _ in range(2)] == [True, False]
     failure(Code.INVALID_ARGUMENT, server.stub.PinPrefix, pb.PinPrefixRequest(prompt={"text": "p" * 40}))
-    too_much = pb.PinPrefixRequest(prompt={"token_ids": {"ids": bytes(500_001)}}, seconds=1)
+    fills, too_much = (pb.PinPrefixRequest(prompt={"text": c * 4096}, seconds=600) for c in "ab")
+    release.pin_id = server.stub.PinPrefix(fills).pin_id
     failure(Code.RESOURCE_EXHAUSTED, server.stub.PinPrefix, too_much)
+    assert server.stub.UnpinPrefix(release).released
 
 
 def test_model_info(server):

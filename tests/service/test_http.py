@@ -60,7 +60,7 @@ def test_completion_and_usage(client):
     assert (first.object, first.model) == ("text_completion", NAME)
     assert (first.choices[0].text, first.choices[0].finish_reason) == ("héllo", "stop")
     assert (first.usage.prompt_tokens, first.usage.completion_tokens, first.usage.total_tokens) == (33, 7, 40)
-    assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 16]
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 32]
     default = client.completions.create(model=NAME, prompt="endless").choices[0]
     assert (len(default.text), default.finish_reason) == (16, "length")
 
