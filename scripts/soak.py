@@ -1,9 +1,10 @@
 """Sends many short requests to a server on a tiny model, with cancellations, deadlines and bad requests.
 
-    python -m scripts.soak [--requests 100000] [--callers 256]
+    python -m scripts.soak [--setting NAME ...] [--requests N] [--callers 256]
 
-Prints a JSON report. Fails if a request is lost or answered wrongly, a page leaks, anything compiles after
-the server is ready, or either process's memory ends over 5% above its size a tenth of the way through.
+Runs each setting on a new server, through the command line and gRPC alone, and prints a JSON line for each.
+Fails if a request is lost or answered wrongly, a page leaks, anything compiles after the server is ready, a
+small pool preempts nothing, or either process grows by over 5% once the load has settled.
 """
 
 import argparse
@@ -16,17 +17,18 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
-from jkv.service import wire
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.servers import PATIENCE, Server, serve, wait_for
 
 # Each kind of request, with its share and the outcomes that are right for it.
 KINDS = {
-    "unary": (55, {"OK"}),
+    "unary": (45, {"OK"}),
+    "repeat": (10, {"OK"}),
     "stream": (25, {"OK"}),
     "batch": (5, {"OK"}),
     "cancel": (5, {"CANCELLED"}),
@@ -36,14 +38,61 @@ KINDS = {
 VARIANTS = [{}, {"temperature": 0}, {"top_k": 5, "seed": 1}, {"top_p": 0.5}, {"n": 2}, {"logprobs": 2}]
 VARIANTS += [{"presence_penalty": 1}, {"prompt_logprobs": 0}, {"beam_width": 2}]
 MISTAKES = [{"logit_bias": {-1: 1}}, {"temperature": float("nan")}, {"n": 0}, {"stop_token_ids": [10**6]}]
-# Fewer pages than the callers could fill, so that eviction and preemption are soaked too.
-FLAGS = ["--num-pages", 128, "--max-num-seqs", 64, "--max-num-batched-tokens", 256, "--max-model-len", 256]
+FLAGS = ["--max-num-seqs", 64, "--max-num-batched-tokens", 256, "--max-model-len", 256]
+# Rounding depends on the batch, so a repeated request may choose another token that is this near the best.
+NEAR_TIE = 0.05
 
 
-async def send(stub: InferenceServiceStub, kind: str, rng: random.Random) -> str:
+class Setting(NamedTuple):
+    flags: list
+    requests: int = 10_000
+    longest: int = 48  # tokens in an answer; one that outgrows its pages is what causes a preemption
+    must_preempt: bool = True
+
+
+SMALL_POOL = ["--num-pages", 24]
+SETTINGS = {
+    # Fewer pages than the callers could fill, so that cached ones are evicted.
+    "short": Setting(["--num-pages", 128], requests=100_000, longest=3, must_preempt=False),
+    "preempt": Setting(SMALL_POOL),
+    "preempt-int8": Setting([*SMALL_POOL, "--kv-cache-dtype", "int8", "--host-cache-bytes", "256KiB"]),
+    "preempt-int4": Setting([*SMALL_POOL, "--kv-cache-dtype", "int4", "--speculative-model", "ngram"]),
+}
+
+
+def answer_alone(server: Server, longest: int) -> list[pb.Result]:
+    """Greedy answers from the idle server. Under load, the same prompts must get the same tokens."""
+    rng = random.Random(0)
+    prompts = [[rng.randrange(256) for _ in range(rng.randint(1, 40))] for _ in range(32)]
+    params = {"max_tokens": longest, "ignore_eos": True, "temperature": 0, "logprobs": 5}
+    requests = (pb.GenerateRequest(prompt={"token_ids": {"ids": ids}}, params=params) for ids in prompts)
+    return [server.stub.Generate(request, timeout=PATIENCE).result for request in requests]
+
+
+async def repeat(stub: InferenceServiceStub, known: pb.Result) -> str:
+    """Streams a known answer again, and names the outcome."""
+    [expected] = known.outputs
+    params = {"max_tokens": len(expected.token_ids), "ignore_eos": True, "temperature": 0}
+    request = pb.GenerateStreamRequest(prompt={"token_ids": {"ids": known.prompt_token_ids}}, params=params)
+    try:
+        pieces = [reply.result async for reply in stub.GenerateStream(request, timeout=PATIENCE)]
+    except grpc.aio.AioRpcError as error:
+        return error.code().name
+    tokens = [token for piece in pieces for output in piece.outputs for token in output.token_ids]
+    if len(tokens) != len(expected.token_ids):
+        return "WRONG"
+    for token, wanted, top in zip(tokens, expected.token_ids, expected.top_logprobs.positions, strict=True):
+        if token != wanted:  # Nothing is known of what follows another token.
+            alternatives = zip(top.token_ids, top.logprobs, strict=True)
+            near = [other for other, logprob in alternatives if logprob > top.logprobs[0] - NEAR_TIE]
+            return "OK" if token in near else "WRONG"
+    return "OK"
+
+
+async def send(stub: InferenceServiceStub, kind: str, rng: random.Random, longest: int) -> str:
     """Makes one call and names its outcome."""
     prompt = [rng.randrange(8)] * rng.choice([0, 16]) + [rng.randrange(256) for _ in range(rng.randint(1, 4))]
-    count = 40 if kind in ("cancel", "deadline") else rng.randint(1, 3)
+    count = 40 if kind in ("cancel", "deadline") else rng.randint(1, longest)
     params = {"max_tokens": count, "ignore_eos": True} | rng.choice(MISTAKES if kind == "bad" else VARIANTS)
     fields = {"prompt": {"token_ids": {"ids": prompt}}, "params": params, "id": str(rng.randrange(100))}
     timeout = rng.uniform(0.001, 0.5) if kind == "deadline" else PATIENCE
@@ -62,9 +111,10 @@ async def send(stub: InferenceServiceStub, kind: str, rng: random.Random) -> str
             pieces = [(await stub.Generate(pb.GenerateRequest(**fields), timeout=timeout)).result]
     except grpc.aio.AioRpcError as error:
         return error.code().name
-    *_, result = None, *map(wire.Joiner().add, pieces)
     expected = count * params.get("n", params.get("beam_width", 1))
-    right = result and (result.prompt_token_ids, result.usage.completion_tokens) == (prompt, expected)
+    echoed = [token for piece in pieces for token in piece.prompt_token_ids]
+    delivered = sum(len(output.token_ids) for piece in pieces for output in piece.outputs)
+    right = echoed == prompt and delivered == expected == pieces[-1].usage.completion_tokens
     return "OK" if right else "WRONG"
 
 
@@ -77,18 +127,21 @@ def resident_mib(server: Server) -> dict[str, float]:
 
 
 async def drive(
-    server: Server, requests: int, callers: int
+    server: Server, requests: int, callers: int, longest: int
 ) -> tuple[Counter[tuple[str, str]], dict[str, float]]:
     outcomes: Counter[tuple[str, str]] = Counter()
-    numbers, early = iter(range(requests)), {}
+    numbers, early, known = iter(range(requests)), {}, answer_alone(server, longest)
+    # A tenth of a short run would come before the callers' first requests have taken their memory.
+    settled = max(requests // 10, min(4 * callers, requests // 2))
 
     async def caller() -> None:
         for number in numbers:
-            if number == requests // 10:
+            if number == settled:
                 early.update(resident_mib(server))
             rng = random.Random(number)
             [kind] = rng.choices(list(KINDS), [share for share, _ in KINDS.values()])
-            outcome = await send(stub, kind, rng)
+            call = repeat(stub, rng.choice(known)) if kind == "repeat" else send(stub, kind, rng, longest)
+            outcome = await call
             outcomes[kind, outcome] += 1
 
     async with grpc.aio.insecure_channel(server.target) as channel:
@@ -97,10 +150,10 @@ async def drive(
     return outcomes, early
 
 
-def soak(server: Server, requests: int, callers: int) -> dict:
+def soak(server: Server, requests: int, callers: int, longest: int = 3) -> dict:
     """Runs the load against a server that has an HTTP port."""
     before, start = server.stats(), time.monotonic()
-    outcomes, early = asyncio.run(drive(server, requests, callers))
+    outcomes, early = asyncio.run(drive(server, requests, callers, longest))
     seconds = time.monotonic() - start
     wait_for(lambda: not server.metrics()["jkv_requests_open"])
     wait_for(lambda: not (stats := server.stats())["running"] + stats["waiting"])
@@ -113,27 +166,40 @@ def soak(server: Server, requests: int, callers: int) -> dict:
         "leaked_pages": int(after["pages_in_use"]),
         "compiles_after_ready": int(after["compiles"] - before["compiles"]),
         "errors_logged": server.log.count(" ERROR "),
-        "preemptions": int(after["preemptions"]),
-        "resident_mib_at_a_tenth": early,
+        "preemptions": int(after["preemptions"] - before["preemptions"]),
+        "resident_mib_once_settled": early,
         "resident_mib_at_the_end": late,
         "memory_growth": round(max(late[name] / early[name] - 1 for name in late), 4),
     }
+
+
+def faults(report: dict, setting: Setting) -> list[str]:
+    found = {name: report[name] for name in ("lost", "leaked_pages", "compiles_after_ready", "errors_logged")}
+    found["memory_growth"] = report["memory_growth"] > 0.05
+    found["nothing_preempted"] = setting.must_preempt and not report["preemptions"]
+    return [name for name, failed in found.items() if failed]
 
 
 def main() -> None:
     from tests.tiny import write_model
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--setting", choices=SETTINGS, action="append", help="unset: all of them")
+    parser.add_argument("--requests", type=int, help="for each setting; unset: its own number")
     parser.add_argument("--callers", type=int, default=256)
     args = parser.parse_args()
+    failed = False
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
-        with serve("--http-port", 0, *FLAGS, model=folder, ready=1800) as server:
-            report = soak(server, args.requests, args.callers)
-    print(json.dumps(report, indent=2))
-    faults = ("lost", "leaked_pages", "compiles_after_ready", "errors_logged")
-    sys.exit(any(report[name] for name in faults) or report["memory_growth"] > 0.05)
+        for name in args.setting or SETTINGS:
+            setting = SETTINGS[name]
+            with serve("--http-port", 0, *FLAGS, *setting.flags, model=folder, ready=1800) as server:
+                report = soak(server, args.requests or setting.requests, args.callers, setting.longest)
+                if found := faults(report, setting):
+                    failed = True
+                    print(server.log, file=sys.stderr)
+            print(json.dumps({"setting": name, "faults": found} | report), flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

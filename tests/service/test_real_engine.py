@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from jkv.v1 import inference_pb2 as pb
-from scripts.soak import soak
+from scripts.soak import SETTINGS, faults, soak
 from tests import tiny
 from tests.servers import failure, serve, wait_for
 
@@ -112,8 +112,9 @@ def test_pins_show_in_usage_and_metrics(server):
 
 
 def test_a_small_soak(server):
-    report = soak(server, requests=200, callers=16)
-    assert (report["lost"], report["leaked_pages"], report["errors_logged"]) == (0, 0, 0), report
+    report = soak(server, requests=200, callers=16) | {"memory_growth": 0}
+    assert faults(report, SETTINGS["short"]) == [], report
+    assert faults(report | {"preemptions": 0}, SETTINGS["preempt"]) == ["nothing_preempted"]
 
 
 def test_a_trace_is_taken_while_serving(server, model):
