@@ -175,13 +175,15 @@ def test_a_failure_of_the_limit_costs_no_other_figure(bench, server, limits, mon
 
 @pytest.mark.parametrize(("mishap", "status"), [("the server dies", 1), ("Ctrl-C", 130)])
 def test_a_run_that_is_cut_short_reports_what_it_has(limits, mishap, status):
+    script = """if True:
+        import signal, sys, jkv.cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+        sys.exit(jkv.cli.main())
+    """
     with serve("--http-port", 0, delay=0.01) as server:
         flags = ["--server", server.target, *limits, "--requests=2000", "--concurrency=1", "--input-len=1"]
-        with subprocess.Popen(
-            [sys.executable, "-m", "jkv", "bench", *flags, "--json"],
-            stdout=subprocess.PIPE,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
-        ) as client:
+        command = [sys.executable, "-c", script, "bench", *flags, "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
             try:
                 wait_for(lambda: server.metrics().get("jkv_requests_total ok", 0) > 2)
                 client.send_signal(signal.SIGINT) if mishap == "Ctrl-C" else server.kill()
