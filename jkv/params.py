@@ -9,6 +9,7 @@ from jkv.settings import Settings
 
 MAX_SAMPLES = 128
 MAX_BEAM_WIDTH = 16
+MAX_BEAM_CANDIDATES = 32  # the likeliest tokens that the device returns for each beam
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 512
 MAX_STOPS = 64

@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import random_params
+from jkv.models.checkpoints.saving import save_checkpoint
 from jkv.models.families import config_from_dict, config_to_dict
-from jkv.models.loading import random_params
-from jkv.models.saving import save_checkpoint
 from scripts.experiments import Rows, Stepper, command_line, random_tokens, run, timed
 
 rng = random.Random(0)
@@ -127,7 +127,7 @@ def chunking(args: argparse.Namespace) -> Rows:
 def heads(args: argparse.Namespace) -> Rows:
     """A decode step for 8 sequences of 2,048 tokens, on six random layers of the model's shape."""
     config = Checkpoint.open(args.model).config
-    for kv_heads in dict.fromkeys((config.num_heads, config.num_kv_heads, 1)):
+    for kv_heads in dict.fromkeys((config.attention[0].heads, config.num_kv_heads, 1)):
         shape = {"num_key_value_heads": kv_heads, "num_hidden_layers": 6, "vocab_size": 256}
         small = config_from_dict(config_to_dict(config) | shape)
         with tempfile.TemporaryDirectory() as folder:

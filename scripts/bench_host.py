@@ -1,45 +1,49 @@
-"""What the host costs: the time of a step with no device behind it, and the start of `jkv generate`."""
+"""What the host costs: the time of a step, how busy it keeps a device, and the start of `jkv generate`."""
 
 import argparse
+import json
 import os
 import random
 import statistics
 import subprocess
 import sys
 import time
-from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from jkv.runtime import commands as c
-from jkv.runtime.program import pack
-from scripts.experiments import Rows, Stepper, command_line, random_tokens, run, timed
+from jkv.frontend.requests import RequestBuilder
+from jkv.params import SamplingParams
+from scripts.experiments import Rows, command_line, random_tokens, run, timed
+from scripts.stand_in import stand_in
 
-
-class InstantDevice:
-    """Packs each command, as the real one does, and answers at once."""
-
-    compiles = 0
-
-    def __init__(self, programs: Any, *_: Any) -> None:
-        self.programs = programs
-
-    def run(self, index: int, command: c.Command) -> Any:
-        pack(command)
-        if isinstance(command, c.Sample):
-            outcome = np.tile(np.array([0, 1000], np.int32), (len(command.row), 1))
-            return c.Sampled(outcome, c.Logprobs(command.row, None, None))
-        return c.Stepped(np.ones(len(command[0]), bool), None)
+_REVIEW = {
+    "title": "A slow start, but the last hundred pages are worth the wait",
+    "stars": 4,
+    "mood": "pleased",
+    "topics": ["family", "the sea", "a long war", "letters that never arrive"],
+    "summary": "Three sisters leave a fishing town in turn, and each tells the same winter differently. " * 6,
+    "recommended": True,
+}
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string"},
+        "stars": {"type": "integer", "minimum": 1, "maximum": 5},
+        "mood": {"enum": ["pleased", "neutral", "annoyed"]},
+        "topics": {"type": "array", "items": {"type": "string"}},
+        "summary": {"type": "string"},
+        "recommended": {"type": "boolean"},
+    },
+    "required": list(_REVIEW),
+    "additionalProperties": False,
+}
 
 
 def step(args: argparse.Namespace) -> Rows:
     """Milliseconds to schedule 256 running sequences, build their batch and turn the results into events."""
     rng, engines = random.Random(0), {}
     for waiting, pages in ((0, 8_000), (10_000, 8_000), (0, 48_000)):
-        with mock.patch("jkv.engine.startup.Device", InstantDevice):
-            shape = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "num_pages": pages}
-            stepper = Stepper(args.model, warm=False, **shape)
+        stepper, _ = stand_in(args.model, num_pages=pages)
         for _ in range(256 + waiting):
             stepper.add(random_tokens(rng.randrange(32, 96), rng), 500)
         engines[waiting, pages] = stepper.engine
@@ -55,6 +59,54 @@ def step(args: argparse.Namespace) -> Rows:
             "median": statistics.median(steady),
             "mean": statistics.fmean(steady),
         }
+
+
+def overlap(args: argparse.Namespace) -> Rows:
+    """256 sequences, each replaced when it ends, on a stand-in device that takes 10 ms a step."""
+    cases = {
+        "plain": ({}, {}),
+        "a JSON schema each": ({}, {"json_schema": _SCHEMA}),
+        "n-gram drafts, adaptive": ({"speculative_model": "ngram"}, {}),
+        "n-gram drafts, 4": ({"speculative_model": "ngram", "num_speculative_tokens": 4}, {}),
+        "one beam search": ({}, {}),
+    }
+    for name, (options, params) in cases.items():
+        yield {"requests": name} | _keep_busy(args.model, options, params, beams=4 * ("beam" in name))
+
+
+def _keep_busy(model: str, options: dict, params: dict, beams: int) -> dict[str, float]:
+    stepper, device = stand_in(model, num_pages=16_000, **options)
+    engine, rng = stepper.engine, random.Random(0)
+    builder = RequestBuilder(engine.info)
+    answer = [*builder.tokenizer.encode_continuation(json.dumps(_REVIEW)), engine.info.eos_token_ids[0]]
+    device.step_seconds, device.script = 0.01, np.array(answer if params else [1000])
+
+    def request(**more: int) -> object:
+        lengths = {"max_tokens": rng.randrange(100, 400)}
+        return builder.build(
+            random_tokens(rng.randrange(32, 96), rng), SamplingParams(**lengths | params | more)
+        )
+
+    waiting = [request() for _ in range(6000)]  # a server builds them in another process
+    if beams:
+        engine.add(request(beam_width=beams, max_tokens=1000))
+    for _ in range(256 - beams):
+        engine.add(waiting.pop())
+    marks = []
+    for steps in (200, 1200):
+        while device.steps < steps:
+            for event in engine.step():
+                assert not event.error, event.error
+                if event.finish_reason:
+                    engine.add(waiting.pop())
+        marks.append([device.free_at, device.steps, device.sequences, engine.stats()["drafted_tokens"]])
+    seconds, steps, sequences, drafted = np.subtract(marks[1], marks[0])
+    busy = steps * device.step_seconds / seconds
+    return {
+        "device busy, %": 100 * busy,
+        "sequences a step": sequences / steps,
+        "drafts a step": drafted / steps,
+    }
 
 
 def start(args: argparse.Namespace) -> Rows:
@@ -81,4 +133,4 @@ def start(args: argparse.Namespace) -> Rows:
 
 
 if __name__ == "__main__":
-    run(command_line(__doc__), [start, step])
+    run(command_line(__doc__), [start, step, overlap])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jkv
 from jkv.bench.perplexity import measure
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.text.tokenizer import Tokenizer
 from scripts.experiments import Rows, Stepper, command_line, random_tokens, run, text_of, timed
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import jkv
 from jkv.engine.core import Engine
 from jkv.frontend.backend import ThreadBackend
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.options import DEFAULT_MODEL
 from jkv.text.tokenizer import Tokenizer
 from jkv.userfiles import read_jsonl

@@ -20,7 +20,7 @@ from typing import Any
 
 import jax
 
-from jkv.ops.cpu.library import thread_count
+from jkv.kernels.cpu.library import thread_count
 from jkv.options import DEFAULT_MODEL
 from scripts.peers import serving
 from scripts.peers.embedded import Engines

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import jkv
 from jkv.bench.perplexity import read_windows
-from jkv.engine.plan import plan
-from jkv.ops.cpu.library import thread_count
+from jkv.kernels.cpu.library import thread_count
 from jkv.options import DEFAULT_MODEL, EngineOptions
+from jkv.planning.report import plan
 
 CONTEXT = 512
 

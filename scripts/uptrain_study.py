@@ -8,7 +8,6 @@ reference manual, which needs no download.
 """
 
 import argparse
-import dataclasses
 import functools
 import hashlib
 import json
@@ -26,9 +25,9 @@ from pydantic import Field, model_validator
 from uptrain_report import write_plots, write_table
 
 import jkv
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.saving import save_checkpoint
 from jkv.models.families import config_from_dict, config_to_dict
-from jkv.models.saving import save_checkpoint
 from jkv.settings import Settings
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain import TrainConfig, train
@@ -231,7 +230,7 @@ def measure_speed(folder: Folder) -> None:
             model = next(filter(Path.exists, trained), Path(spare))
             if model == Path(spare):
                 params = original.converted(Cell("mean", heads, 0, 0))
-                config = dataclasses.replace(original.config, num_kv_heads=heads)
+                config = original.config.with_kv_heads(heads)
                 save_checkpoint(model, config, params, text_files=original.checkpoint.folder)
             folder.record(
                 "speed", str(heads), decode_speed(model, folder.study, original.tokenizer.vocab_size)

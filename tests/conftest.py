@@ -22,6 +22,22 @@ def tiny_llama(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
 
 
+@pytest.fixture(scope="module")
+def one_bucket():
+    """Every bucket is a compile, so most tests pad each step to the largest."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jkv.runtime.buckets._buckets", lambda smallest, most: [most])
+        yield
+
+
+@pytest.fixture
+def harness(tiny_llama, monkeypatch):
+    """Makes engines that run on a simulated device."""
+    from tests.engine.harness import Harness
+
+    return lambda folder=tiny_llama, **options: Harness(folder, monkeypatch, **options)
+
+
 def pytest_configure(config):
     """Tiny models spend their time in the compiler, and this halves it. Marked tests compile as users do."""
     if "not compile" in config.option.markexpr and os.environ["JAX_PLATFORMS"] == "cpu":

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jkv.ops.targets import parse_target
+from jkv.planning.devices import parse_target
 from pallas_kernels.gpu import lacks_interpreter, lacks_jax
 
 INTERPRET = getattr(jax.devices()[0], "compute_capability", None) != "9.0"

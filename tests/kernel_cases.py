@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.ops.cases import attention_case, verification_case
+from jkv.kernels.cases import attention_case, verification_case
 from pallas_kernels.attention.interface import Heads, Scoring
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.noise import gumbel

@@ -12,8 +12,8 @@ import pytest
 
 import jkv
 from jkv import userfiles
+from jkv.cache import pins
 from jkv.cli import COMMANDS, build_app
-from jkv.engine import pins
 from jkv.frontend import base, requests
 from jkv.text import chat, grammar
 

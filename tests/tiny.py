@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.config import param_specs
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import read_params
+from jkv.models.checkpoints.saving import save_checkpoint
+from jkv.models.decoder import param_specs
 from jkv.models.families import config_from_dict
-from jkv.models.loading import read_params
-from jkv.models.saving import save_checkpoint
 
 SPECIALS = ["<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"]
 BOS, EOS, SYSTEM, USER, ASSISTANT, END = range(256, 262)
@@ -70,7 +70,7 @@ def lively_params(config, seed=0):
     for spec in param_specs(config):
         noise = rng.standard_normal(spec.shape, np.float32)
         if spec.name.endswith("_norm"):
-            value = 1 - config.norm_offset + 0.2 * noise
+            value = 1 - config.layers[0].norm.offset + 0.2 * noise
             if spec.name == "final_norm" and config.tied_head:
                 # Mixed signs stop a tied head from always favouring the token that it was just given.
                 value -= 2 * (np.arange(len(value)) % 2)

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.ops import checks
-from jkv.ops.cases import shuffled_batch, verification_case
-from jkv.ops.interface import WeightFormat
-from jkv.ops.selection import Kernels, choose_kernels
+from jkv.kernels import checks
+from jkv.kernels.cases import shuffled_batch, verification_case
+from jkv.kernels.interface import WeightFormat
+from jkv.kernels.selection import Kernels, choose_kernels
 from pallas_kernels.attention.blocked import BlockedAttention
 from pallas_kernels.attention.interface import AttentionKernel, Heads, Scoring
 from pallas_kernels.formats import FORMATS
@@ -114,12 +114,16 @@ def _paged(shape: str, groups: Groups, kernel: AttentionKernel, heads: Heads, dt
         run=functools.partial(kernel.attend, heads, scoring),
         stored=lambda: _pool(kernel, heads, dtype, int(batch.table.max()) + 1),
         inputs=lambda: (_random(queries, dtype), batch),
-        check=lambda: _check_attention(kernel, heads, (scoring,), dtype),
+        check=lambda: _check_attention(kernel, heads, scoring, dtype),
         **_attention_cost(heads, groups, dtype),
     )
 
 
-_check_attention = functools.cache(checks.check_attention)
+@functools.cache
+def _check_attention(kernel: Any, heads: Heads, scoring: Scoring, dtype: Any) -> None:
+    checks.check_attention(kernel, {heads: [scoring]}, dtype)
+
+
 _check_linear = functools.cache(checks.check_linear)
 
 
@@ -225,7 +229,7 @@ def all_work(device: jax.Device, heads: Heads, sizes: Sizes) -> Iterator[Work]:
     """The kernels that the engine would choose here, and their yardsticks. `heads` is in bfloat16."""
 
     def choose(heads: Heads, weight_format: WeightFormat = "bfloat16") -> Kernels:
-        return choose_kernels(device, heads, [], weight_format, check=False)
+        return choose_kernels(device, {heads: []}, weight_format, check=False)
 
     kernels = choose(heads)
     kernel, dtype = kernels.attention, kernels.activation_dtype

@@ -6,8 +6,8 @@ from typing import Any
 
 from jkv.bench.serving import Report, Timing
 from jkv.errors import InvalidConfig, ModelError
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.config import ModelConfig
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.spec import ModelConfig
 from jkv.options import EngineOptions
 from jkv.userfiles import MAX_CONFIG_CHARS, read_text
 

@@ -1,1 +1,1 @@
-"""Page pool, page tables, prefix index, and the host and disk tiers."""
+"""Cache groups and their pages: the pool, prefix hits, pins, sparse contexts, and stores below the device."""

@@ -1,17 +1,22 @@
-"""Reference-counted page ids, with an index of the pages whose content is known by key."""
+"""Reference-counted pages, made of blocks, with an index of the pages whose content is known by key."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 
 
 class PagePool:
-    """A page is free, in use, or cached: unused but still indexed, until its space is needed."""
+    """A page is in use, or cached: unused but still indexed, until its blocks are needed.
+
+    A page is named after its first block. All counts are in blocks.
+    """
 
     def __init__(self, size: int, on_evict: Callable[[int, bytes], None]) -> None:
         self.size = size
+        self.available = size  # free or cached
+        self.held = 0  # a shared block counts once for each holder
         self.refs = [0] * size
+        self.blocks: dict[int, list[int]] = {}
         self.index: dict[bytes, int] = {}
-        self.references = 0
         self._keys: dict[int, bytes] = {}
         # A stack, so that a CPU keeps touching the same memory.
         self._free = list(reversed(range(size)))
@@ -19,46 +24,44 @@ class PagePool:
         self._on_evict = on_evict
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._cached)
-
-    @property
     def cached(self) -> int:
-        return len(self._cached)
+        return self.available - len(self._free)
 
     def newest_first(self) -> list[tuple[int, bytes]]:
         """The cached pages with their keys. A prefix is released from its end, so its head comes first."""
         return [(page, self._keys[page]) for page in reversed(self._cached)]
 
-    def allocate(self) -> int:
-        """Takes a free page, or else the least recently used cached one. One must be `available`."""
-        if not self._free:
-            self.evict()
-        page = self._free.pop()
-        self.share(page)
-        return page
-
-    def evict(self) -> None:
-        page = next(iter(self._cached))
-        self._on_evict(page, self._keys[page])
-        self.forget(page)
+    def allocate(self, blocks: int) -> int:
+        """Makes a page of free blocks, evicting the least recently used pages. They must be `available`."""
+        while len(self._free) < blocks:
+            oldest = next(iter(self._cached))
+            self._on_evict(oldest, self._keys[oldest])
+            self.forget(oldest)
+        taken = [self._free.pop() for _ in range(blocks)]
+        self.blocks[taken[0]] = taken
+        self.share(taken[0])
+        return taken[0]
 
     def share(self, page: int) -> None:
-        self._cached.pop(page, None)
+        size = len(self.blocks[page])
+        if not self.refs[page]:
+            self._cached.pop(page, None)
+            self.available -= size
         self.refs[page] += 1
-        self.references += 1
+        self.held += size
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, keep: bool = True) -> None:
+        """Without `keep`, a page that nobody else holds is not cached."""
         if not self.refs[page]:
             raise RuntimeError(f"page {page} was released twice")
+        size = len(self.blocks[page])
         self.refs[page] -= 1
-        self.references -= 1
-        if self.refs[page]:
-            return
-        if page in self._keys:
+        self.held -= size
+        if not self.refs[page]:
+            self.available += size
             self._cached[page] = None
-        else:
-            self._free.append(page)
+            if not (keep and page in self._keys):
+                self.forget(page)
 
     def publish(self, page: int, key: bytes) -> None:
         """Indexes a full, written page, unless its content is there already."""
@@ -67,9 +70,9 @@ class PagePool:
             self._keys[page] = key
 
     def forget(self, page: int) -> None:
-        """Takes a page out of the index."""
+        """Takes a page out of the index, and frees it if it is not in use."""
         if page in self._keys:
             del self.index[self._keys.pop(page)]
-        if page in self._cached:
+        if not self.refs[page]:
             del self._cached[page]
-            self._free.append(page)
+            self._free += reversed(self.blocks.pop(page))

@@ -57,7 +57,8 @@ def run(
         async with engine:
             return await job.run(progress.show, client.max_in_flight)
 
-    with BatchFiles(input, output, params.model_dump(mode="json", exclude_defaults=True)) as files:
+    sampling = params.model_dump(mode="json", exclude_defaults=True)
+    with BatchFiles(input, output, sampling, options.max_model_len) as files:
         engine = remote or Embedded(model or DEFAULT_MODEL, **own)
         job, progress = Job(files, engine, params), _Progress()
         try:

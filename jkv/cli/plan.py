@@ -6,8 +6,8 @@ from typing import Any
 
 from jkv.bench.table import table
 from jkv.cli.output import print_json
-from jkv.ops.targets import parse_target
 from jkv.options import EngineOptions
+from jkv.planning.devices import parse_target
 
 
 def run(
@@ -41,7 +41,7 @@ def run(
     target = None if device is None else parse_target(device)
     if target:
         os.environ["JAX_PLATFORMS"] = "cpu"  # leave this machine's own accelerators to whoever is using them
-    from jkv.engine.plan import plan
+    from jkv.planning.report import plan
 
     report = plan(model, options, target=target, context=context, kv_heads=kv_heads, compile=compile)
     if json:
@@ -74,7 +74,8 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         facts |= {
             "Each device": ", ".join(parts),
             "Pool": f"{report['pages']:,} pages of {report['page_size']} tokens",
-            "Sequences": f"{report['concurrent_sequences']:,} at once, of {report['context']:,} tokens each",
+            "Sequences": f"{report['concurrent_sequences']:,} at once, of {report['context']:,} tokens and "
+            f"{_size(report['kv_bytes_per_sequence'])} each",
             "Decode bound": f"tokens a second: {', '.join(rates) or 'none'} sequences "
             f"({report['bandwidth'] / 1e9:,.0f} GB/s a device, {report['bandwidth_source']})",
         }

@@ -46,7 +46,7 @@ def run(
     if export:  # It needs no accelerator, and the run may still be training on this one.
         os.environ["JAX_PLATFORMS"] = "cpu"
     from jkv import uptrain  # Only now: on import, Orbax sets up logging if nothing has.
-    from jkv.engine.hosts import Hosts
+    from jkv.runtime.hosts import Hosts
 
     if step is not None and not export:
         raise InvalidConfig("--step needs --export")

@@ -9,7 +9,7 @@ import numpy as np
 
 from jkv.engine import calibration
 from jkv.models.rope import Rope
-from jkv.runtime import conditioning
+from jkv.runtime import key_basis
 from pallas_kernels.formats import FORMATS
 
 # Never update these: pages stored by the first release would then be misread.
@@ -39,14 +39,14 @@ def _stages(quantized: bool) -> dict[str, jax.Array]:
     # Channels of unlike size and mean, so that every safeguard of the conditioning takes part.
     keys, queries = ((_fixed(_SHAPE, seed) + 0.5) * np.geomspace(0.1, 10, 8, dtype="f4") for seed in (1, 2))
     few = jax.numpy.asarray(keys[:4])
-    stages = {"rotation": _ROPE.rotate(few, np.arange(4))}
+    stages = {"rotation": _ROPE.rotate(few, jax.numpy.arange(4))}
     if not quantized:
         return stages
-    stats = conditioning.KeyStats.neutral(*_SHAPE[1:])
+    stats = key_basis.KeyBasis.neutral(*_SHAPE[1:])
     for tokens, positions, weight in calibration.commands(list(range(len(keys))), 512, True):
-        q, k = (conditioning.turned_anywhere(_ROPE, x[tokens], positions, 64) for x in (queries, keys))
+        q, k = (key_basis.turned_anywhere(_ROPE, x[tokens], positions, 64) for x in (queries, keys))
         stats = stats.mixed(q, k, weight, centre=True)
-    stages |= {"keys": stats.keys(few), "values": conditioning.spread(few)}
+    stages |= {"keys": stats.keys(few), "values": key_basis.spread(few)}
     return stages | {name: FORMATS[name].encode(few)[0] for name in ("int8", "fp8", "int4")}
 
 

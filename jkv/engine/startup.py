@@ -1,125 +1,85 @@
 """From a model's name and the options to a loaded device."""
 
-from __future__ import annotations
-
-import hashlib
-import json
 import logging
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 
-from jkv.engine import calibration
-from jkv.engine.encoding_probe import encoding_changes
+from jkv.engine import calibration, keys
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.hub import TEXT_FILES
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.options import EngineOptions
-from jkv.runtime import sizing
+from jkv.runtime import defaults, memory
 from jkv.runtime.device import Device
+from jkv.runtime.hosts import Link
 from jkv.runtime.jax_setup import find_devices
 from jkv.runtime.program import Program
+from jkv.runtime.state import Role, Setup
 from jkv.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from jkv.engine.hosts import Link
-
 logger = logging.getLogger(__name__)
-
-# The options that change what a page holds, and so what the model says.
-_SHAPING = {
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "page_size",
-    "window",
-    "sink_tokens",
-    "stride",
-    "sparse_pages",
-}
 
 
 @dataclass(frozen=True)
 class Loaded:
-    checkpoints: list[Checkpoint]
+    checkpoints: dict[Role, Checkpoint]
     tokenizer: Tokenizer
     options: EngineOptions  # with every default filled in
     device: Device
     num_pages: int
+    page_bytes: int  # of one page of all the target's layers, on all devices
     max_len: int
     fingerprint: str
 
 
 def start(model: str, asked: EngineOptions, link: Link | None = None) -> Loaded:
-    checkpoints = [Checkpoint.open(model)]
-    config, tokenizer = checkpoints[0].config, Tokenizer(checkpoints[0].folder)
-    devices = _devices(asked.tensor_parallel_size)
-    options = sizing.resolve(asked, config, devices[0].platform)
-    vocab = min(config.vocab_size, tokenizer.vocab_size)
-    programs = [Program(config, options, devices, vocab=vocab)]
-    if sizing.has_draft_model(options):
-        checkpoints.append(_open_draft(str(options.speculative_model), tokenizer, vocab))
-        programs.append(Program(checkpoints[1].config, options, devices, vocab=vocab, drafting=True))
+    target = Checkpoint.open(model)
+    tokenizer, devices = Tokenizer(target.folder), _devices(asked.tensor_parallel_size)
+    options = defaults.resolve(asked, target.config, devices[0].platform)
+    vocab = min(target.config.vocab_size, tokenizer.vocab_size)
+    checkpoints: dict[Role, Checkpoint] = {"target": target}
+    if defaults.has_draft_model(options):
+        checkpoints["draft"] = _open_draft(str(options.speculative_model), tokenizer, vocab)
+    programs = {
+        role: Program(each.config, options, devices, vocab=vocab, role=role)
+        for role, each in checkpoints.items()
+    }
     text = calibration.read_tokens(options, tokenizer, vocab)
-    fingerprint = _digest(
-        checkpoints[0].fingerprint(thorough=False),
-        [_file_digest(checkpoints[0].folder / name) for name in TEXT_FILES],
-        options.model_dump(include=_SHAPING),
-        [text, options.max_model_len] if text else None,
-    )
+    fingerprint = keys.fingerprint(target, options, text)
 
-    needs = sizing.combined([program.needs for program in programs])
-    memory = sizing.measure_memory(devices)
-    num_pages = sizing.pool_pages(needs, config, options, memory, asked.max_model_len or options.page_size)
+    setup, needs = programs["target"].setup, memory.combined([each.needs for each in programs.values()])
+    shortest = asked.max_model_len or options.page_size
+    num_pages = memory.pool_pages(needs, setup, memory.measure_memory(devices), shortest)
     if link:
         identity = options.model_dump(exclude={"kv_calibration", "disk_cache_dir"})
-        kernels = [program.setup.kernels.describe() for program in programs]
+        kernels = [program.setup.kernels.describe() for program in programs.values()]
         num_pages = link.agree(identity | {"weights": fingerprint, "kernels": kernels}, num_pages)
-    max_len = programs[0].layout.max_len
-    if sizing.sequence_pages(config, options, max_len) > num_pages:
-        if options.sparse_pages:
-            least = sizing.sequence_pages(config, options, max_len)
-            raise InvalidConfig(
-                f"sparse_pages={options.sparse_pages} needs a pool of {least} pages, not {num_pages}"
-            )
-        max_len = num_pages * options.page_size
-        level = logging.WARNING if asked.max_model_len else logging.INFO
-        logger.log(level, "The pool holds %d tokens, so that is the longest a sequence can be", max_len)
-    logger.info(
-        "Pool: %d pages of %d tokens, %.3g GiB a device",
-        num_pages,
-        options.page_size,
-        num_pages * needs.page / 2**30,
-    )
+    max_len = _longest_sequence(setup, num_pages, asked)
+    size = num_pages * needs.page / 2**30
+    logger.info("Pool: %d pages of %d tokens, %.3g GiB a device", num_pages, options.page_size, size)
 
-    device = Device(programs, checkpoints, num_pages)
-    for index, program in enumerate(programs):
-        each = program.setup.config
-        for command in calibration.commands(text, each.max_positions, each.learned_positions):
-            device.run(index, command)
+    device = Device(programs, checkpoints, num_pages, link.send if link and link.leads else None)
+    if not link or link.leads:  # the other hosts get these commands from host 0
+        for role, each in checkpoints.items():
+            for command in calibration.commands(
+                text, each.config.max_positions, each.config.learned_positions
+            ):
+                device.run(role, command)
     options = options.replace(num_pages=num_pages, max_model_len=max_len)
-    return Loaded(checkpoints, tokenizer, options, device, num_pages, max_len, fingerprint)
+    page_bytes = programs["target"].needs.page * len(devices)
+    return Loaded(checkpoints, tokenizer, options, device, num_pages, page_bytes, max_len, fingerprint)
 
 
-def page_root(loaded: Loaded) -> bytes:
-    """What every page's key starts from. Stored bytes also depend on the kernel's layout."""
-    program = loaded.device.programs[0]
-    layout = program.setup.kernels.attention.name, program.setup.shards
-    shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(program.page)]
-    stored = loaded.options.disk_cache_dir
-    weights = loaded.checkpoints[0].fingerprint() if stored else None
-    changes = encoding_changes(program.setup.heads.format.scaled) if stored else []
-    return _digest(loaded.fingerprint, layout, shapes, weights, *changes).encode()
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(file: Path) -> str | None:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.exists() else None
+def _longest_sequence(setup: Setup, num_pages: int, asked: EngineOptions) -> int:
+    longest = memory.longest_sequence(setup, num_pages)
+    if longest < setup.buckets.max_len:
+        if asked.sparse_pages or not longest:
+            least = memory.sequence_pages(setup, setup.buckets.max_len if asked.sparse_pages else 1)
+            cause = f"sparse_pages={asked.sparse_pages}" if asked.sparse_pages else "this model"
+            raise InvalidConfig(f"{cause} needs a pool of {least} pages, not {num_pages}")
+        level = logging.WARNING if asked.max_model_len else logging.INFO
+        logger.log(level, "The pool holds %d tokens, so that is the longest a sequence can be", longest)
+    return longest
 
 
 def _devices(count: int) -> list[jax.Device]:

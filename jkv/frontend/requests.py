@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 
 from jkv.errors import InvalidRequest
 from jkv.messages import EngineInfo, Request
-from jkv.params import SamplingParams
+from jkv.params import MAX_BEAM_CANDIDATES, SamplingParams
 from jkv.text.chat import ChatTemplate, Message
 from jkv.text.grammar import Prover, grammar_for
 from jkv.text.tokenizer import Tokenizer
@@ -71,6 +71,10 @@ class RequestBuilder:
         # Special tokens leave no text, so a stop string that names one stops on its id.
         stops = {*params.stop_token_ids, *map(self.tokenizer.special_tokens.get, params.stop)}
         stops.update(() if params.ignore_eos else self.info.eos_token_ids)
+        stop_ids = frozenset(i for i in stops if i is not None and i < self.info.vocab_size)
+        most = min(MAX_BEAM_CANDIDATES, self.info.vocab_size)
+        if params.beam_width > 1 and params.beam_width + len(stop_ids) > most:
+            raise InvalidRequest(f"beam_width and the number of stop tokens may add up to {most}")
         if params.top_k > self.info.vocab_size:
             params = params.replace(top_k=0)
         if params.seed and params.seed >= 2**64:
@@ -81,7 +85,7 @@ class RequestBuilder:
             prompt=token_ids,
             params=params,
             max_tokens=max_tokens,
-            stop_token_ids=frozenset(i for i in stops if i is not None and i < self.info.vocab_size),
+            stop_token_ids=stop_ids,
             salt=hashlib.sha256(identity).digest() if owner or params.cache_salt else b"",
             priority=priority,
             grammar=grammar_for(params),
@@ -141,6 +145,8 @@ class RequestBuilder:
             raise InvalidRequest(
                 f"beam_width is {params.beam_width}; this engine allows {self.info.max_beam_width}"
             )
+        if params.beam_width > 1 and self.info.options.sparse_pages:
+            raise InvalidRequest("beam_width cannot be combined with sparse_pages")
         if params.beam_width > 1 and params.max_tokens == 0:
             raise InvalidRequest("beam_width cannot be combined with max_tokens 0")
 

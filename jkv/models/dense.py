@@ -1,4 +1,4 @@
-"""Differentiable ops on plain weights, with no cache."""
+"""Differentiable operations on plain weights and whole sequences."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jkv.models.config import LayerAttention
+from jkv.models.operations import KeysAndValues
+from jkv.models.spec import AttentionSpec
 
 
 @jax.tree_util.register_dataclass
@@ -33,16 +34,21 @@ class DenseOps:
     def reduce(self, x: Array) -> Array:
         return x
 
-    def attend(self, layer: LayerAttention, q: Array, k: Array, v: Array, cache: Any) -> tuple[Array, Any]:
-        if layer.rope is not None:
-            q, k = layer.rope.rotate(q, self.positions), layer.rope.rotate(k, self.positions)
+    def attend(
+        self, spec: AttentionSpec, q: Array, kv: KeysAndValues | None, cache: Any
+    ) -> tuple[Array, Any]:
+        """The cache is the rotated keys with the values, for any later layer that reads them."""
+        if spec.rope is not None:
+            q = spec.rope.rotate(q, self.positions)
+            kv = kv and (spec.rope.rotate(kv[0], self.positions), kv[1])
+        k, v = cache = kv or cache
         grouped = q.reshape(*q.shape[:-2], k.shape[-2], -1, q.shape[-1])
-        scores = self._einsum("...qhgd,...khd->...hgqk", grouped, k) * layer.scale
-        if layer.soft_cap is not None:
-            scores = layer.soft_cap * jnp.tanh(scores / layer.soft_cap)
+        scores = self._einsum("...qhgd,...khd->...hgqk", grouped, k) * spec.scale
+        if spec.soft_cap is not None:
+            scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
         visible = jnp.tri(q.shape[-3], dtype=bool)
-        if layer.window is not None:
-            visible &= self.positions[..., :, None] - self.positions[..., None, :] < layer.window
+        if spec.window is not None:
+            visible &= self.positions[..., :, None] - self.positions[..., None, :] < spec.window
         if self.segments is not None:
             visible &= self.segments[..., :, None] == self.segments[..., None, :]
         shares = jax.nn.softmax(jnp.where(visible[..., None, None, :, :], scores, -jnp.inf))
@@ -51,8 +57,8 @@ class DenseOps:
     def logits(self, x: Array, table: Array) -> Float[Array, "*tokens vocab"]:
         return self._einsum("...i,oi->...o", x, table)
 
-    def _einsum(self, spec: str, a: Array, b: Array) -> Array:
+    def _einsum(self, formula: str, a: Array, b: Array) -> Array:
         # By default accelerators round float32 inputs to fewer bits.
         precision = "highest" if jnp.dtype(self.dtype) == jnp.float32 else None
         a, b = a.astype(self.dtype), b.astype(self.dtype)
-        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+        return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=jnp.float32)

@@ -1,1 +1,1 @@
-"""The jitted step, its buckets, page arrays, mesh and sampling."""
+"""Runs steps on the device: commands, the compiled programs behind them, and the memory that they use."""

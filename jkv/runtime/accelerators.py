@@ -13,6 +13,7 @@ _TPUS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "
 _DISPLAY = "0x03"  # the PCI class of NVIDIA's GPUs, with or without a screen
 _HEADLESS = ("0x0380", "0x12")  # the PCI classes of AMD's data-center GPUs
 _CUDA_13_DRIVER = 580
+GPU_SHARE = 0.96
 
 
 class Accelerator(NamedTuple):
@@ -69,3 +70,9 @@ def _read(file: Path) -> str:
 if __name__ == "__main__":
     found = find_accelerator(os.environ.get("JAX_PLATFORMS"))
     print((found and found.extra) or "")
+
+
+def gpu_share() -> float:
+    """How much of a GPU's memory JAX takes: what the user has set, or else nearly all."""
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return float(next(filter(None, map(os.environ.get, names)), GPU_SHARE))

@@ -10,19 +10,23 @@ from jaxtyping import Float, Int, UInt32
 
 from jkv.cache.tables import TableUpdates
 
-ON_DEVICE = -1  # as a token: take the one that the last step sampled
+ON_DEVICE = -1  # as a token: take the one that a draw or a proposer left in the history
 NOT_FINITE = -1  # as a sampled token: the logits were not finite
-TOP = 32  # alternatives that the device returns: enough for top_logprobs and for beams
+LONGEST_MATCH = 8  # of an n-gram
 
 
-class StepBatch(NamedTuple):
-    """Runs the model over one flat token axis, writing the pages and keeping the hidden states."""
+class Forward(NamedTuple):
+    """Runs the model over one flat token axis, writing the pages and keeping the hidden states.
+
+    The target's step also runs the drafts that a proposer has left on the device, each after its sequence.
+    """
 
     tokens: Int[Any, " tokens"]
     row: Int[Any, " seqs"]
     query_start: Int[Any, " seqs+1"]
     kv_len: Int[Any, " seqs"]
     skipped: Int[Any, " seqs"]  # tokens left out of a sparse table, and so of kv_len
+    provisional: Int[Any, " seqs"]  # 1 where the drafts that the last draw rejected must come off kv_len
     count: Int[Any, ""]
     updates: TableUpdates
 
@@ -52,6 +56,7 @@ class Sample(NamedTuple):
     position: Int[Any, " seqs"]  # of the first new token
     drafts: Int[Any, "seqs k"]
     draft_count: Int[Any, " seqs"]  # for a draft model: how many tokens it has drafted so far
+    provisional: Int[Any, " seqs"]  # for a draft model: as in `Forward`
     masked: Int[Any, " seqs"]
     count: Int[Any, ""]
     controls: Controls
@@ -67,7 +72,7 @@ class Score(NamedTuple):
 
 
 class SetRow(NamedTuple):
-    """What a sequence with penalties or a bias needs on the device; others never send it."""
+    """A sequence's history and bias. It is sent only if something on the device will read them."""
 
     row: Int[Any, ""]
     tokens: Int[Any, " max_model_len"]
@@ -83,25 +88,37 @@ class SetMasks(NamedTuple):
     bits: UInt32[Any, "masks words"]
 
 
-class CopyPages(NamedTuple):
-    source: Int[Any, " pages"]
-    target: Int[Any, " pages"]
+class FindNgrams(NamedTuple):
+    """Drafts from each sequence's own history."""
+
+    row: Int[Any, " seqs"]
+    length: Int[Any, " seqs"]
+    provisional: Int[Any, " seqs"]  # as in `Forward`
+    slots: Int[Any, " seqs"]  # the most drafts for each sequence
+    lengths: Int[Any, " matches"]  # the most drafts after a match of each length
+    room: Int[Any, ""]  # the most drafts in all
+    span: Int[Any, "0 positions"]  # empty: its shape says how much of the history to search
+
+
+class CopyBlocks(NamedTuple):
+    source: Int[Any, " blocks"]
+    target: Int[Any, " blocks"]
     count: Int[Any, ""]
 
 
-class ReadPages(NamedTuple):
-    pages: Int[Any, " pages"]
+class ReadBlocks(NamedTuple):
+    blocks: Int[Any, " blocks"]
 
 
-class WritePages(NamedTuple):
-    """Comes with a payload, in the form that `ReadPages` returns. Page -1 is padding."""
+class WriteBlocks(NamedTuple):
+    """Comes with a payload, in the form that `ReadBlocks` returns. Block -1 is padding."""
 
-    pages: Int[Any, "pages layers"]
+    blocks: Int[Any, "blocks arrays"]
     count: Int[Any, ""]
 
 
 class Calibrate(NamedTuple):
-    """Mixes the statistics of one stretch of text, with this weight, into those that condition keys."""
+    """Mixes the statistics of one stretch of text, with this weight, into those behind the keys' basis."""
 
     tokens: Int[Any, " tokens"]
     positions: Int[Any, " tokens"]
@@ -109,22 +126,23 @@ class Calibrate(NamedTuple):
 
 
 Command = (
-    StepBatch
+    Forward
     | TableUpdates
     | Sample
     | Score
     | SetRow
     | SetMasks
-    | CopyPages
-    | ReadPages
-    | WritePages
+    | FindNgrams
+    | CopyBlocks
+    | ReadBlocks
+    | WriteBlocks
     | Calibrate
 )
 
 
-class Stepped(NamedTuple):
+class Forwarded(NamedTuple):
     finite: Any  # bool [tokens]
-    page_scores: Float[Any, "layers seqs columns"] | None
+    page_scores: Float[Any, "planes seqs columns"] | None
 
 
 class Logprobs(NamedTuple):

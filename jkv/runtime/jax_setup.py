@@ -11,7 +11,7 @@ import jax
 from jax._src import compilation_cache
 
 from jkv.errors import InvalidConfig
-from jkv.runtime.accelerators import find_accelerator
+from jkv.runtime.accelerators import GPU_SHARE, find_accelerator
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _JAX_MIN_COMPILE_SECONDS = 1  # JAX's default; any other value is the user's
 def configure_jax() -> None:
     """Turns the persistent compile cache on, and lets the pool use all of a GPU. The user's settings win."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.96")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "jkv" / "xla"))

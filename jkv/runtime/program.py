@@ -1,27 +1,54 @@
 """One model's compiled programs and memory needs, from its config alone: no weights, no hardware."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jkv.models.config import ModelConfig, param_specs
-from jkv.models.decoder import Decoder
-from jkv.ops import cpu
-from jkv.ops.selection import Kernels, choose_kernels
+from jkv.cache.tables import TableUpdates
+from jkv.kernels import cpu
+from jkv.kernels.selection import choose_kernels
+from jkv.models.decoder import Decoder, param_specs
+from jkv.models.spec import ModelConfig
 from jkv.options import EngineOptions
-from jkv.runtime import sizing
-from jkv.runtime.actions import ACTIONS, RUNS_LAYERS, narrowed
-from jkv.runtime.commands import Command, WritePages
-from jkv.runtime.layout import TRANSFERS
+from jkv.runtime import block_programs, memory, model_step
+from jkv.runtime import commands as c
+from jkv.runtime.buckets import TRANSFERS, Buckets
+from jkv.runtime.defaults import most_drafts
 from jkv.runtime.mesh import MODEL, make_mesh
-from jkv.runtime.state import Setup, State, count_bytes, empty_state, scorings
+from jkv.runtime.ngram_search import find_ngrams
+from jkv.runtime.planes import Planes, scorings
+from jkv.runtime.sampling import sampler
+from jkv.runtime.state import SHARED, Role, Setup, State, count_bytes, empty_state, select
 from jkv.runtime.weights import Placer, on_mesh, weight_format
+from pallas_kernels.attention.interface import Heads, Scoring
+
+
+class Handler(NamedTuple):
+    """What a command runs. Each array passed to a program adds dispatch time, so it gets only its own."""
+
+    function: Callable[..., tuple[State, Any]]
+    weights: str  # all, head (those outside the layers) or none
+    state: tuple[str, ...]
+
+
+HANDLERS: dict[type, Handler] = {
+    c.Forward: Handler(model_step.forward, "all", ("cache", "tables", "hidden", "history", "draft_counts")),
+    c.Calibrate: Handler(model_step.calibrate, "all", ("cache",)),
+    TableUpdates: Handler(model_step.update_tables, "none", ("tables",)),
+    c.Sample: Handler(sampler.sample, "head", ("hidden", *SHARED)),
+    c.Score: Handler(sampler.score, "head", ("hidden",)),
+    c.SetRow: Handler(sampler.set_row, "none", ("history", "edits")),
+    c.SetMasks: Handler(sampler.set_masks, "none", ("edits",)),
+    c.FindNgrams: Handler(find_ngrams, "none", ("history", "draft_counts")),
+    c.CopyBlocks: Handler(block_programs.copy_blocks, "none", ("cache",)),
+    c.ReadBlocks: Handler(block_programs.read_blocks, "none", ("cache",)),
+    c.WriteBlocks: Handler(block_programs.write_blocks, "none", ("cache",)),
+}
 
 
 class Program:
@@ -34,94 +61,98 @@ class Program:
         devices: Sequence[Any],
         *,
         vocab: int | None = None,
-        drafting: bool = False,
+        role: Role = "target",
         check: bool = True,
-        kernels: Kernels | None = None,
     ) -> None:
-        """`options` come from `sizing.resolve`. `vocab` is the number of tokens that can be drawn."""
-        platform = devices[0].platform
-        heads = sizing.heads(config, options, len(devices))
-        self.scorings = list(dict.fromkeys(s for layer in config.attention for s in scorings(layer, options)))
+        """`options` come from `defaults.resolve`. `vocab` is the number of tokens that can be drawn."""
+        platform, planes = devices[0].platform, Planes(config, options, len(devices))
+        uses: dict[Heads, list[Scoring]] = {}
+        for spec, packing in planes.packings.items():
+            uses.setdefault(packing.heads, []).extend(scorings(spec, options))
         local = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
         reference = options.kernels == "reference"
-        self.mesh = make_mesh(devices, len(devices))
-        self.layout = sizing.layout(config, options, platform, vocab or config.vocab_size, drafting)
-        self.setup = Setup(
-            config=config,
-            options=options,
-            layout=self.layout,
-            heads=heads,
-            kernels=kernels
-            or choose_kernels(
-                local, heads, self.scorings, weight_format(options), reference=reference, check=check
-            ),
-            shards=len(devices),
-            platform=platform,
-            drafting=drafting,
-            draft_depth=sizing.most_drafts(options) if sizing.has_draft_model(options) else 0,
+        kernels = choose_kernels(local, uses, weight_format(options), reference=reference, check=check)
+        assert options.max_num_seqs and options.max_num_batched_tokens and options.max_model_len
+        drafts = most_drafts(options) if role == "target" else 0
+        buckets = Buckets(
+            rows=options.max_num_seqs,
+            tokens=options.max_num_batched_tokens,
+            max_len=options.max_model_len,
+            page_size=options.page_size,
+            vocab=vocab or config.vocab_size,
+            arrays=planes.layout.arrays,
+            tables=planes.layout.tables,
+            smallest_bucket=1 if platform == "cpu" else 16,
+            depths=tuple(sorted({0, drafts if options.num_speculative_tokens else drafts // 2, drafts})),
         )
+        self.mesh = make_mesh(devices, len(devices))
+        self.setup = Setup(role, config, options, buckets, planes, kernels, len(devices), platform)
         self.placer = Placer(self.setup, self.mesh)
-        shapes = {spec.name: self.placer.shapes(spec) for spec in param_specs(config)}
-        self.params = jax.tree.leaves(shapes)
-        self._shapes = shapes
+        self._params = {spec.name: self.placer.shapes(spec) for spec in param_specs(config)}
 
     @cached_property
-    def page(self) -> Any:
-        """One device's share of one page of one layer."""
+    def plane(self) -> Any:
+        """One device's share of one plane of a page."""
         setup = self.setup
-        pool = jax.eval_shape(lambda: setup.kernels.attention.allocate(setup.heads, 1))
+        pool = jax.eval_shape(lambda: setup.kernels.attention.allocate(setup.planes.shape, 1))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), pool)
 
     @cached_property
-    def needs(self) -> sizing.Needs:
-        weights = sum(math.prod(p.sharding.shard_shape(p.shape)) * p.dtype.itemsize for p in self.params)
-        page = count_bytes(self.page) * self.layout.layers
-        state = jax.eval_shape(lambda: empty_state(self.setup, 1))
-        buffers = count_bytes(state._replace(draft_logits=None) if self.setup.drafting else state) - page
-        return sizing.Needs(weights, buffers, sizing.scratch_bytes(self.setup, page), page)
+    def needs(self) -> memory.Needs:
+        params, layout = jax.tree.leaves(self._params), self.setup.planes.layout
+        weights = sum(math.prod(p.sharding.shard_shape(p.shape)) * p.dtype.itemsize for p in params)
+        block = count_bytes(self.plane) * layout.arrays
+        buffers = count_bytes(jax.eval_shape(lambda: self._own_state(1))) - block
+        return memory.Needs(
+            weights, buffers, memory.scratch_bytes(self.setup, block), count_bytes(self.plane) * layout.planes
+        )
 
     def state(self, num_pages: int) -> State:
-        share = jax.eval_shape(lambda: empty_state(self.setup, num_pages))
+        """The shapes of the whole state, on the mesh."""
+        share = jax.eval_shape(lambda: empty_state(self.setup, self.setup.planes.layout.to_blocks(num_pages)))
         whole = jax.tree.map(lambda leaf: on_mesh(leaf, self.mesh, split=False), share)
-        return whole._replace(layers=jax.tree.map(lambda leaf: on_mesh(leaf, self.mesh, True), share.layers))
+        return whole._replace(cache=jax.tree.map(lambda leaf: on_mesh(leaf, self.mesh, True), share.cache))
+
+    @property
+    def own_parts(self) -> tuple[str, ...]:
+        return tuple(name for name in State._fields if self.setup.role == "target" or name not in SHARED)
+
+    def allocator(self, state: State, num_pages: int) -> jax.stages.Lowered:
+        """Makes the model's own parts of the state."""
+        blocks = self.setup.planes.layout.to_blocks(num_pages)
+        return self._lower(lambda: self._own_state(blocks), (), _specs(select(state, self.own_parts)))
 
     @cached_property
     def payload(self) -> Any:
-        """The shapes of what `WritePages` carries."""
+        """The shapes of what `WriteBlocks` carries."""
         sharding = NamedSharding(self.mesh, PartitionSpec(None, None, MODEL))
-        lead = TRANSFERS, self.layout.layers, self.setup.shards
+        lead = TRANSFERS, self.setup.buckets.arrays, self.setup.shards
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype, sharding=sharding), self.page
+            lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype, sharding=sharding), self.plane
         )
 
-    def allocator(self, state: State, num_pages: int) -> jax.stages.Lowered:
-        return self._lower(lambda: empty_state(self.setup, num_pages), (), _specs(state))
-
-    def lower(self, command: Command, state: State) -> jax.stages.Lowered:
-        """Takes (params, state, `pack(command)`, any payload) and gives (state, result)."""
-        leaves, tree = jax.tree.flatten(command)
-        ends = np.cumsum([leaf.size for leaf in leaves])
-        config, shapes = self.setup.config, self._shapes
-        if not isinstance(command, RUNS_LAYERS):
-            config, shapes = dataclasses.replace(config, num_layers=0), outside_layers(shapes)
-        state = narrowed(state, command)
+    def lower(self, command: c.Command, state: State) -> jax.stages.Lowered:
+        """Takes (params, state, the packed command, any payload) and gives (state, result)."""
+        handler, (leaves, tree) = HANDLERS[type(command)], jax.tree.flatten(command)
+        ends, state = np.cumsum([leaf.size for leaf in leaves]), select(state, handler.state)
         # Calls pass a flat list, because walking a tree on each would cost more than a small step.
-        params, param_tree = jax.tree.flatten(shapes)
+        params, param_tree = jax.tree.flatten(some_weights(self._params, handler.weights))
 
         def run(params: list[jax.Array], state: State, packed: jax.Array, *payload: Any) -> tuple[State, Any]:
             parts = [
                 jax.lax.bitcast_convert_type(packed[end - leaf.size : end], leaf.dtype).reshape(leaf.shape)
                 for leaf, end in zip(leaves, ends, strict=True)
             ]
-            decoder = Decoder(config, jax.tree.unflatten(param_tree, params))
-            return ACTIONS[type(command)](
-                self.setup, decoder, state, jax.tree.unflatten(tree, parts), *payload
-            )
+            decoder = Decoder(self.setup.config, jax.tree.unflatten(param_tree, params))
+            return handler.function(self.setup, decoder, state, jax.tree.unflatten(tree, parts), *payload)
 
-        run.__name__ = ACTIONS[type(command)].__name__
-        arguments = params, state, on_mesh(pack(command), self.mesh, split=False)
-        payload = (self.payload,) if isinstance(command, WritePages) else ()
+        run.__name__ = handler.function.__name__
+        arguments = params, state, on_mesh(pack(leaves), self.mesh, split=False)
+        payload = (self.payload,) if isinstance(command, c.WriteBlocks) else ()
         return self._lower(run, arguments + payload, (_specs(state), PartitionSpec()), donate=(1,))
+
+    def _own_state(self, blocks: int) -> State:
+        return select(empty_state(self.setup, blocks), self.own_parts)
 
     def _lower(
         self, function: Any, arguments: tuple, out: Any, donate: tuple[int, ...] = ()
@@ -134,13 +165,16 @@ class Program:
             return jax.jit(mapped, donate_argnums=donate, compiler_options=options).lower(*arguments)
 
 
-def outside_layers(params: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in params.items() if not name.startswith("layers.")}
+def some_weights(params: dict[str, Any], which: str) -> dict[str, Any]:
+    """Those that a `Handler` names."""
+    if which == "head":
+        return {name: value for name, value in params.items() if not name.startswith("layers.")}
+    return params if which == "all" else {}
 
 
-def pack(command: Command) -> np.ndarray:
-    """One array, because each transfer to a device costs more than a whole command's bytes do."""
-    return np.concatenate([leaf.ravel().view(np.int32) for leaf in jax.tree.leaves(command)])
+def pack(arrays: list[np.ndarray]) -> np.ndarray:
+    """A command's arrays as one, because each transfer to a device costs more than all their bytes do."""
+    return np.concatenate([array.ravel().view(np.int32) for array in arrays])
 
 
 def _specs(tree: Any) -> Any:

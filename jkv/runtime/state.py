@@ -1,111 +1,113 @@
-"""What stays on the device between commands. It is allocated once and donated to each."""
+"""What stays on the device between commands. It is allocated once, and donated to each that uses it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from jkv.cache.tables import PageTables
-from jkv.models.config import LayerAttention, ModelConfig, Rope
-from jkv.ops.selection import Kernels
+from jkv.kernels.selection import Kernels
+from jkv.models.rope import Rope
+from jkv.models.spec import ModelConfig
 from jkv.options import EngineOptions
 from jkv.params import MAX_LOGIT_BIAS
-from jkv.runtime.conditioning import KeyStats
+from jkv.runtime.buckets import Buckets
+from jkv.runtime.defaults import has_draft_model, most_drafts
+from jkv.runtime.key_basis import KeyBasis
 from jkv.runtime.key_sketch import KeySketch
-from jkv.runtime.layout import Layout
-from pallas_kernels.attention.interface import Heads, Pages, Scoring
+from jkv.runtime.planes import Planes
+from pallas_kernels.attention.interface import Pages
 
-
-def scorings(layer: LayerAttention, options: EngineOptions) -> list[Scoring]:
-    """How a layer attends: to its window, and then, where there are sinks, to those."""
-    window = min(filter(None, (layer.window, options.window)), default=None)
-    if window is None:
-        return [Scoring(layer.scale, layer.soft_cap)]
-    sinks = options.sink_tokens
-    recent = Scoring(layer.scale, layer.soft_cap, window, options.stride, start=sinks)
-    return [recent, Scoring(layer.scale, layer.soft_cap, stop=sinks)] if sinks else [recent]
+Role = Literal["target", "draft"]
+"""The target is the model that is served."""
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
     """All that is static in one model's programs."""
 
+    role: Role
     config: ModelConfig
     options: EngineOptions
-    layout: Layout
-    heads: Heads
+    buckets: Buckets
+    planes: Planes
     kernels: Kernels
     shards: int
     platform: str
-    drafting: bool  # this model drafts for another
-    draft_depth: int  # 0 without a draft model
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.rope for layer in self.config.attention if layer.rope))
+        return list(dict.fromkeys(spec.rope for spec in self.config.attention if spec.rope))
 
 
-class LayerState(NamedTuple):
-    """One device's share of a layer."""
+class Cache(NamedTuple):
+    """One device's share of a model's keys and values."""
 
-    pages: Pages
-    stats: KeyStats | None  # for quantized pages and for the sketch
-    sketch: KeySketch | None  # for sparse pages
-    page_scores: Float[Array, "seqs columns"] | None = None  # only on its way out of a step
-
-
-class Buffers(NamedTuple):
-    """The same on every device."""
-
-    tables: PageTables
-    history: Int[Array, "rows max_len"]  # feeds sampled tokens back, and is what penalties count
-    hidden: Float[Array, "tokens hidden"]
+    pool: list[Pages]
+    bases: list[KeyBasis | None]  # for each plane, if its keys are quantized or sketched
+    sketches: list[KeySketch | None]  # for each plane, with sparse pages
 
 
-class Shaping(NamedTuple):
-    """What only sampling reads."""
-
+class LogitEdits(NamedTuple):
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float[Array, "rows biases"]
     masks: UInt32[Array, "rows depth words"]
 
 
+class DraftCounts(NamedTuple):
+    """These stay on the device, so that a step can start before the host has heard of the one before."""
+
+    proposed: Int[Array, " rows"]  # drafts in the history that the target's next step must verify
+    rejected: Int[Array, " rows"]  # by the last draw
+
+
 class State(NamedTuple):
-    layers: list[LayerState]
-    buffers: Buffers
-    shaping: Shaping
-    draft_logits: Float[Array, "rows depth vocab"] | None  # one array, which the two models pass between them
+    """A command gets None for the parts that it does not use."""
+
+    cache: Cache
+    tables: PageTables
+    hidden: Float[Array, "tokens hidden"]  # of the last step
+    history: Int[
+        Array, "rows max_len"
+    ]  # carries drawn and drafted tokens to the next step; penalties count it
+    edits: LogitEdits
+    draft_counts: DraftCounts | None
+    draft_logits: Float[Array, "rows depth vocab"] | None
 
 
-def empty_state(setup: Setup, num_pages: int) -> State:
+SHARED = "history", "edits", "draft_counts", "draft_logits"
+"""The parts that describe sequences, of which a target and its draft model have one copy."""
+
+
+def select(state: State, parts: tuple[str, ...]) -> State:
+    return State._make(getattr(state, name) if name in parts else None for name in State._fields)
+
+
+def empty_state(setup: Setup, blocks: int) -> State:
     """One device's share."""
-    layout, heads = setup.layout, setup.heads
-
-    def layer() -> LayerState:
-        sparse, shape = setup.options.sparse_pages, (heads.kv_heads, heads.dim)
-        return LayerState(
-            setup.kernels.attention.allocate(heads, num_pages),
-            KeyStats.neutral(*shape) if heads.format.scaled or sparse else None,
-            KeySketch.empty(layout.rows, layout.max_len, *shape) if sparse else None,
-        )
-
-    buffers = Buffers(
-        # A TPU streams the table in whole tiles.
-        tables=PageTables(jnp.zeros((layout.rows, -(-layout.columns // 128) * 128), jnp.int32)),
-        history=jnp.zeros((layout.rows, layout.max_len), jnp.int32),
-        hidden=jnp.zeros((layout.tokens, setup.config.hidden_size), setup.kernels.activation_dtype),
+    options, buckets, shape, layout = setup.options, setup.buckets, setup.planes.shape, setup.planes.layout
+    rows, drafts, planes = buckets.rows, most_drafts(options), range(layout.planes)
+    sparse, head = options.sparse_pages, (shape.kv_heads, shape.dim)
+    return State(
+        Cache(
+            [setup.kernels.attention.allocate(shape, blocks) for _ in range(layout.arrays)],
+            [KeyBasis.neutral(*head) if shape.format.scaled or sparse else None for _ in planes],
+            [KeySketch.empty(rows, buckets.max_len, *head) if sparse else None for _ in planes],
+        ),
+        # A TPU streams a table in whole tiles.
+        PageTables(jnp.zeros((layout.tables * rows, -(-buckets.columns // 128) * 128), jnp.int32)),
+        jnp.zeros((buckets.tokens, setup.config.hidden_size), setup.kernels.activation_dtype),
+        jnp.zeros((rows, buckets.max_len), jnp.int32),
+        LogitEdits(
+            jnp.zeros((rows, MAX_LOGIT_BIAS), jnp.int32),
+            jnp.zeros((rows, MAX_LOGIT_BIAS), jnp.float32),
+            jnp.zeros((rows, drafts + 1, buckets.mask_words), jnp.uint32),
+        ),
+        DraftCounts(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32)) if drafts else None,
+        jnp.zeros((rows, drafts, buckets.vocab), jnp.float32) if has_draft_model(options) else None,
     )
-    shaping = Shaping(
-        bias_ids=jnp.zeros((layout.rows, MAX_LOGIT_BIAS), jnp.int32),
-        bias_values=jnp.zeros((layout.rows, MAX_LOGIT_BIAS), jnp.float32),
-        masks=jnp.zeros((layout.rows, layout.depths[-1] + 1, layout.mask_words), jnp.uint32),
-    )
-    drafts = (
-        jnp.zeros((layout.rows, setup.draft_depth, layout.vocab), jnp.float32) if setup.draft_depth else None
-    )
-    return State([layer() for _ in range(layout.layers)], buffers, shaping, drafts)
 
 
 def count_bytes(tree: Any) -> int:

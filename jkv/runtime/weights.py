@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jkv.models.config import ParamSpec
-from jkv.ops.interface import WeightFormat
+from jkv.kernels.interface import WeightFormat
+from jkv.models.layers.base import ParamSpec
 from jkv.options import EngineOptions
 from jkv.runtime.mesh import MODEL, partition_spec
 from jkv.runtime.state import Setup
@@ -60,9 +60,7 @@ class Placer:
         if MODEL not in names:
             return None, 0, setup.shards
         axis = names.index(MODEL)
-        parts = (
-            min(setup.shards, setup.config.num_kv_heads) if spec.axes[axis] == "kv_heads" else setup.shards
-        )
+        parts = min(setup.shards, spec.kv_heads or setup.shards)
         return axis, -(-spec.shape[axis] // parts), setup.shards // parts
 
     def _format(self, spec: ParamSpec) -> WeightFormat:

@@ -1,1 +1,1 @@
-"""Sequences, admission, preemption, forks, beams and proposers."""
+"""Sequences and the one scheduler that changes them."""

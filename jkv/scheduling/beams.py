@@ -1,10 +1,12 @@
-"""Beam search. Each beam is an ordinary sequence; between steps this forks some and drops others."""
+"""Beam search. Each beam is an ordinary sequence; this says which to fork and which to drop."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from jkv.messages import Request
 from jkv.results import TopLogprobs
-from jkv.scheduling.scheduler import Scheduler
-from jkv.scheduling.sequence import Group, Sequence
+from jkv.scheduling.sequence import Sequence
+from jkv.scheduling.step import TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,47 +30,53 @@ class Path:
             path = path.before
         return steps[::-1]
 
-    def common_length(self, other: "Path") -> int:
-        """How many first tokens two equally long paths share."""
-        path = self
-        while path is not other and path.before and other.before:
-            path, other = path.before, other.before
-        return path.length
-
 
 class BeamSearch:
     """Ranks and stops as transformers does with `early_stopping=False`."""
 
-    def __init__(self, group: Group, scheduler: Scheduler) -> None:
-        self._group = group
-        self._scheduler = scheduler
-        self._width = group.request.params.beam_width
-        self._paths: dict[Sequence, Path] = {}
+    def __init__(self, request: Request) -> None:
+        self.paths: dict[Sequence, Path] = {}  # of the live beams
+        self._request, self._width = request, request.params.beam_width
         self._reports: dict[Sequence, TopLogprobs] = {}
         self._ended: list[Path] = []
 
-    def report(self, seq: Sequence, top: TopLogprobs) -> list[Path] | None:
-        """Takes one beam's likeliest next tokens. Once the search is over, returns the beams, best first."""
+    def report(self, seq: Sequence, top: TopLogprobs) -> list[tuple[Sequence, Path]] | None:
+        """Takes one beam's likeliest next tokens, and returns None until all beams have given theirs.
+
+        Then it returns each new beam's parent and path, or none of them if the search is over.
+        """
+        self.paths = self.paths or {seq: Path()}
         self._reports[seq] = top
-        self._scheduler.hold(seq)
-        if len(self._reports) < len(self._group.live):
+        if len(self._reports) < len(self.paths):
             return None
         going_on = self._choose()
         self._reports = {}
         full = len(self._ended) == self._width
-        if not going_on or (full and self._score(going_on[0][1]) <= self._score(self._ended[-1])):
-            return self._ended
-        self._branch(going_on)
-        return None
+        if going_on and full and self._score(going_on[0][1]) <= self._score(self._ended[-1]):
+            return []
+        return going_on
+
+    def common_tokens(self, a: Sequence, b: Sequence) -> int:
+        """How many first tokens two live beams share, the prompt included."""
+        one, other = self.paths[a], self.paths[b]
+        while one is not other and one.before and other.before:
+            one, other = one.before, other.before
+        return len(self._request.prompt) + one.length
+
+    def outputs(self) -> Iterator[tuple[list[int], str, list[TokenLogprobs]]]:
+        """The tokens, finish reason and logprobs of each ended beam, best first."""
+        for path in self._ended:
+            steps, reason = path.steps(), "stop" if path.token in self._request.stop_token_ids else "length"
+            logprobs = [TokenLogprobs(each.top[each.token], each.top) for each in steps]
+            yield [each.token for each in steps], reason, logprobs
 
     def _score(self, path: Path) -> float:
-        return path.total / path.length**self._group.request.params.length_penalty
+        return path.total / path.length**self._request.params.length_penalty
 
     def _choose(self) -> list[tuple[Sequence, Path]]:
         """Moves the best continuations that end to `_ended`, and returns the best that do not."""
-        request = self._group.request
-        paths = {seq: self._paths.get(seq, Path()) for seq in self._group.live}
-        length = paths[self._group.live[0]].length
+        request, paths = self._request, self.paths
+        length = next(iter(paths.values())).length
         banned = request.stop_token_ids if length < request.params.min_tokens else ()
         candidates = [
             (path.total + logprob, token, seq)
@@ -87,25 +95,3 @@ class BeamSearch:
                 self._ended.append(paths[seq].then(token, self._reports[seq]))
         self._ended = sorted(self._ended, key=self._score, reverse=True)[: self._width]
         return going_on
-
-    def _branch(self, going_on: list[tuple[Sequence, Path]]) -> None:
-        parents, old = {seq for seq, _ in going_on}, self._paths
-        dropped = [seq for seq in self._group.live if seq not in parents]
-        self._paths = {}
-        for parent, path in going_on:
-            beam = parent
-            if parent in self._paths and dropped:
-                # A dropped beam already holds most of the parent's tokens and pages.
-                beam = dropped.pop()
-                common = len(self._group.request.prompt) + old[beam].common_length(old[parent])
-                self._scheduler.redirect(beam, parent, common)
-            elif parent in self._paths:
-                beam = self._group.spawn(list(parent.tokens))
-            self._paths[beam] = path
-        for seq in dropped:
-            self._scheduler.finish(seq, keep=False)
-        for beam, path in self._paths.items():
-            beam.tokens.append(path.token)
-            beam.goal, beam.held = len(beam.tokens), False
-        for beam in self._paths:
-            self._scheduler.add(beam)

@@ -1,203 +1,426 @@
-"""Decides what each step computes: running decodes, then chunks of prompts, then new requests."""
+"""The one owner of sequences: `schedule` decides what a step computes, and `commit` applies its results."""
 
 import bisect
-import heapq
+import itertools
+from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
 
-from jkv.cache.paged import PagedCache
-from jkv.scheduling.sequence import Sequence, Work
+from jkv.cache.lease import Lease
+from jkv.cache.manager import CacheManager
+from jkv.cache.pins import Pins
+from jkv.cache.sparse import SparseContexts
+from jkv.errors import Error, GenerationError, Overloaded
+from jkv.messages import Request
+from jkv.scheduling.beams import BeamSearch, Path
+from jkv.scheduling.reporter import Reporter
+from jkv.scheduling.sequence import Job, Sequence, Status
+from jkv.scheduling.step import DraftPlan, Segment, Speculation, StepPlan, StepResults, TokenLogprobs
+from jkv.scheduling.waiting import WaitingQueue
+from jkv.text.grammar import Matcher
+
+WAITING, RUNNING, PAUSED, SUSPENDED, FINISHED = Status
 
 
 class Scheduler:
-    """The best-ranked sequence is never preempted for another, so none starves."""
+    """Step N+1 is scheduled before step N is committed, so a result may find its sequence gone or preempted.
 
-    def __init__(self, cache: PagedCache, max_seqs: int, budget: int) -> None:
-        self.cache = cache
-        self.budget = budget
-        self.running: list[Sequence] = []  # by rank
-        self.waiting = 0
+    The best-ranked sequence is never preempted for another, so none starves.
+    """
+
+    def __init__(
+        self,
+        cache: CacheManager,
+        rows: int,
+        budget: int,
+        *,
+        speculation: Speculation | None = None,
+        sparse: SparseContexts | None = None,
+        keep_preempted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`budget` is the tokens of a step. `keep_preempted` says whether caching a victim's pages pays."""
+        self.cache, self.pins, self.reporter = cache, Pins(cache), Reporter()
+        self.jobs: dict[int, Job] = {}
+        self.running: list[Sequence] = []  # all that have pages, by rank
+        self.waiting = WaitingQueue()
         self.preemptions = 0
-        # Set by the features that need them.
-        self.sharing = True
-        self.most_tokens: Callable[[Sequence], int] = lambda seq: budget
-        self.keep_preempted: Callable[[], bool] = lambda: True
-        self.on_release: Callable[[Sequence], None] = lambda seq: None
-        self._queue: list[tuple[tuple[int, int, int], Sequence]] = []  # stale entries are dropped when met
-        self._rows = list(reversed(range(max_seqs)))
-        self._starved: Sequence | None = None
+        self._budget, self._keep_preempted = budget, keep_preempted
+        self._speculation, self._sparse = speculation, sparse
+        self._free_rows = list(reversed(range(rows)))
+        self._arrivals = itertools.count()
+        self._starved: Sequence | None = None  # found no room in the last schedule
 
-    def add(self, seq: Sequence) -> None:
-        """Starts a sequence on a running sibling's pages if it can, or else queues it."""
-        if seq.lease.row is None and not seq.queued and not (self._rows and self._fork(seq)):
-            self._enqueue(seq)
+    def add(self, request: Request, matcher: Matcher | None = None, pin_seconds: float = 0) -> None:
+        if pin_seconds:
+            self.pins.check(len(request.prompt))
+        search = BeamSearch(request) if request.params.beam_width > 1 else None
+        job = self.jobs[request.id] = Job(
+            request, next(self._arrivals), request.score_from, search, pin_seconds
+        )
+        self.reporter.open(request)
+        self._start(self._spawn(job, request.prompt, matcher))
 
-    def finish(self, seq: Sequence, keep: bool = True) -> None:
-        """Ends a sequence wherever it is. A step in flight may still name it."""
-        seq.finished = True
-        seq.group.live.remove(seq)
-        self._dequeue(seq)
-        self._release(seq, keep)
+    def abort(self, request_id: int, sample: int | None = None) -> None:
+        if sample is None:
+            self.pins.release(request_id)
+        if job := self.jobs.get(request_id):
+            for seq in [seq for seq in job.live if sample in (None, seq.index)]:
+                self._finish(seq)
 
-    def hold(self, seq: Sequence) -> None:
-        """Keeps a sequence out of the queue until it is added again."""
-        seq.held = True
-        self._dequeue(seq)
+    # Before a step.
 
-    def redirect(self, seq: Sequence, donor: Sequence, common: int) -> None:
-        """Makes a held beam a copy of another, from which it differs after `common` tokens."""
-        seq.tokens[common:] = donor.tokens[common:]
-        if seq.lease.row is not None and donor.lease.row is not None:
-            self.cache.follow(seq.lease, donor.lease, common)
-        else:
-            self._release(seq, keep=False)
-            del seq.lease.keys[common // self.cache.page_size :]
-
-    def schedule(self) -> list[Work]:
-        works: list[Work] = []
+    def schedule(self) -> StepPlan:
+        """Spends the budget on running decodes, then chunks of prompts, then new requests, then drafts."""
+        segments: list[Segment] = []
         preemptions = self.preemptions
-        blocked, self._starved = self._starved, None
+        starved, self._starved = self._starved, None
         # A later or less urgent request makes way for one that found no room.
-        if blocked and blocked.queued and self.running and blocked.rank[:2] < self.running[-1].rank[:2]:
+        if (
+            starved
+            and starved.status is WAITING
+            and self.running
+            and starved.rank[:2] < self.running[-1].rank[:2]
+        ):
             self._preempt(self.running[-1])
-        prefills = self._decodes(works)
-        budget = self.budget - len(works)
+        prefills = self._schedule_decodes(segments)
+        budget = self._budget - len(segments)
         for seq in prefills:
-            if budget and seq.lease.row is not None and not self._starved:
-                budget -= self._chunk(seq, budget, works)
+            if budget and seq.status is RUNNING and not self._starved:
+                budget -= self._schedule_chunk(seq, budget, segments)
         if preemptions == self.preemptions:
-            self._admit(budget, works)
-        return works
+            budget = self._admit(budget, segments)
+        drafts = self._reserve_drafts(segments, budget)
+        for segment in segments:
+            if segment.leaving is not None or (segment.seq.job.search and segment.samples):
+                segment.seq.status = PAUSED
+        return StepPlan(segments, *self.cache.drain(), drafts)
 
-    def unblock(self) -> Sequence | None:
-        """After an empty schedule with no step in flight: makes room, or names a sequence that cannot fit."""
-        others = [seq for seq in self.running if seq is not self._starved]
-        if self._starved and others:
+    def take_drafts(self, plan: StepPlan, drafts: dict[Segment, tuple[int, ...]]) -> None:
+        """Completes a plan with what the device drafted. The step before it must have been committed."""
+        for segment in plan.segments:
+            seq = segment.seq
+            if segment.provisional:
+                segment.start, segment.provisional = len(seq.tokens) - 1, False
+            if segment.draft_slots:
+                segment.drafts = drafts.get(segment, ())
+                seq.in_flight += len(segment.drafts)
+                if seq.status is RUNNING:
+                    self.cache.shrink(seq.lease, segment.draft_slots - len(segment.drafts))
+
+    def unblock(self) -> bool:
+        """After an empty schedule with no step in flight: makes room, or ends a sequence that cannot fit.
+
+        False if nothing lacks room, so that the engine only waits for a grammar or for pages from disk.
+        """
+        if not (seq := self._starved):
+            return False
+        if others := [other for other in self.running if other is not seq]:
             self._preempt(others[-1])
-            return None
-        return self._starved
+        elif self.reporter.has_reported(seq.job.request):  # what the caller has had stands
+            self.reporter.generated(seq.job.request, seq.index, [], "length")
+            self._finish(seq)
+        else:
+            self._end(
+                seq.job,
+                Overloaded(f"this request does not fit the pool while pins hold {self.pins.pages} pages"),
+            )
+        return True
 
-    def _decodes(self, works: list[Work]) -> list[Sequence]:
+    def _schedule_decodes(self, segments: list[Segment]) -> list[Sequence]:
         """Schedules the sequences with one token to compute, and returns those with more."""
-        prefills = []
-        for seq in self.running:
-            todo = seq.goal - seq.lease.computed
-            if todo > 1:
+        prefills, grow = [], self.cache.grow
+        for seq in self.running.copy():
+            length = len(seq.tokens) + seq.in_flight
+            if seq.status is not RUNNING or (seq.in_flight and length >= seq.limit):
+                continue
+            if length - seq.lease.computed > 1:
                 prefills.append(seq)
-            elif todo and len(works) < self.budget:
-                while not self.cache.grow(seq.lease, 1):
+            elif length > seq.lease.computed and len(segments) < self._budget:
+                while not grow(seq.lease, 1):
                     if len(self.running) == 1:
                         self._starved = seq
                         break
                     self._preempt(self._victim(seq))
-                    if seq.lease.row is None:
+                    if seq.status is not RUNNING:
                         break
                 else:
-                    works.append(self._work(seq, 1))
+                    segments.append(self._segment(seq, 1))
         return prefills
 
     def _victim(self, seq: Sequence) -> Sequence:
-        """The worst-ranked sequence. If that is `seq`, a sibling that only waits for it goes first."""
+        """The worst-ranked sequence. If that is `seq`, a beam that only waits for it goes first."""
         if self.running[-1] is not seq:
             return self.running[-1]
-        return next((other for other in seq.group.live if other.held and other.lease.row is not None), seq)
+        return next((other for other in seq.job.live if other.status is PAUSED), seq)
 
-    def _chunk(self, seq: Sequence, budget: int, works: list[Work]) -> int:
-        wanted = min(seq.goal - seq.lease.computed, budget, self.most_tokens(seq))
-        # Such a prompt can advance on a few pages, so it should not take those that decodes will need.
-        spare = len(self.running) - 1 if self.cache.most_pages and wanted > 1 else 0
+    def _schedule_chunk(self, seq: Sequence, budget: int, segments: list[Segment]) -> int:
+        wanted = min(seq.length - seq.lease.computed, budget)
+        if self._sparse:
+            wanted = min(wanted, self._sparse.most_tokens(seq.lease, seq.length))
+        # Such a chunk takes more pages than it will keep, so it should leave those that decodes need.
+        spare = (
+            len(self.running) - 1
+            if wanted > 1 and (self._sparse or self.cache.passes_a_window(seq.length))
+            else 0
+        )
         count = self.cache.grow(seq.lease, wanted, spare)
         if count < wanted:
             self._starved = seq
         if count:
-            works.append(self._work(seq, count))
+            segments.append(self._segment(seq, count))
         return count
 
-    def _work(self, seq: Sequence, count: int) -> Work:
-        end = seq.lease.computed
-        samples = end == seq.goal < seq.limit
-        # The next step can be planned before this token reaches the host. A beam's is chosen there.
-        if samples and end + 1 < seq.limit and seq.group.search is None:
-            seq.goal += 1
-        return Work(seq, seq.lease, end - count, count, samples)
+    def _segment(self, seq: Sequence, count: int) -> Segment:
+        """For the `count` slots that the sequence has just taken."""
+        lease, job = seq.lease, seq.job
+        assert lease.row is not None
+        end = lease.computed
+        samples = end == len(seq.tokens) + seq.in_flight < seq.limit
+        segment = Segment(seq, lease.row, end - count, count, samples, seq.new_to_row)
+        segment.provisional = seq.in_flight > 1
+        seq.in_flight += samples
+        seq.new_to_row = False
+        if not job.prefilled and job.unscored:
+            segment.scores = range(job.scored, min(end + 1, len(job.request.prompt)))
+            job.scored += len(segment.scores)
+        if self._sparse:
+            segment.skipped, segment.leaving = lease.skipped, self._sparse.leaving(lease)
+        return segment
 
-    def _admit(self, budget: int, works: list[Work]) -> None:
+    def _admit(self, budget: int, segments: list[Segment]) -> int:
         passed: list[Sequence] = []
-        while budget and self._queue and not self._starved and len(passed) <= len(self._rows):
-            seq = self._queue[0][1]
-            if not seq.queued:
-                heapq.heappop(self._queue)
-            elif not (self._rows and self.cache.pool.available):
+        while budget and self.waiting and not self._starved and len(passed) <= len(self._free_rows):
+            seq = self.waiting.first()
+            if not (self._free_rows and self.cache.pool.available):
                 self._starved = seq
             elif self._fork(seq) or self._open(seq):
-                self._dequeue(seq)
-                budget -= self._chunk(seq, budget, works)
+                self.waiting.remove(seq)
+                budget -= self._schedule_chunk(seq, budget, segments)
             elif not self._starved:
-                self._dequeue(seq)  # its prefix is on its way, so others may pass
+                self.waiting.remove(seq)  # its prefix is on its way, so others may pass
                 passed.append(seq)
         for seq in passed:
-            self._enqueue(seq)
+            self.waiting.add(seq)
+        return budget
 
     def _open(self, seq: Sequence) -> bool:
-        group = seq.group
-        # The last token is always computed, for its logits; so is any token that still needs a score.
-        hit = self.cache.find(seq.lease, group.scored if group.unscored else seq.goal - 1)
+        job, cache = seq.job, self.cache
+        # A token's logits come from computing the one before it.
+        hit = cache.find(seq.lease, (job.scored if job.unscored else seq.length) - 1)
         if hit is None:
             return False
-        # Leaves the running sequences some room to grow, or the newcomer would be preempted at once.
-        if not self.cache.fits(hit, seq.goal, spare=min(len(self.running), self.cache.pool.size // 32)):
+        # The running sequences keep some room to grow, or the newcomer would be preempted at once.
+        spare = min(len(self.running), cache.pool.size // cache.layout.tables // 32)
+        if not cache.fits(
+            hit, min(seq.length, self._sparse.most_held) if self._sparse else seq.length, spare
+        ):
             self._starved = seq
             return False
-        self.cache.open(seq.lease, self._rows[-1], hit)
-        if group.cached_tokens is None:
-            group.cached_tokens = hit.tokens
-            for tier, _ in hit.found.values():
-                group.hit_tokens[tier] += self.cache.page_size
+        cache.open(seq.lease, self._free_rows[-1], hit)
+        by_tier = {tier: count * cache.page_size for tier, count in hit.columns_by_tier().items()}
+        self.reporter.admitted(job.request, hit.tokens, Counter(by_tier))
         self._run(seq)
         return True
 
     def _fork(self, seq: Sequence) -> bool:
-        donors = [other for other in seq.group.live if other.lease.written] if self.sharing else []
+        """Starts a sample or beam on a sibling's pages. A sparse context's pages change, so it lends none."""
+        donors = [] if self._sparse else [other for other in seq.job.live if other.lease.written]
         if not donors:
             return False
         shared, donor = max(((_shared_tokens(seq, other), other) for other in donors), key=lambda x: x[0])
-        if not self.cache.fork(seq.lease, self._rows[-1], donor.lease, shared):
+        if not self.cache.fork(seq.lease, self._free_rows[-1], donor.lease, shared):
             return False
         self._run(seq)
         return True
 
+    def _reserve_drafts(self, segments: list[Segment], room: int) -> DraftPlan | None:
+        """Drafts get what is left of the budget and the pool. They preempt nobody."""
+        if not (self._speculation and room):
+            return None
+        decodes = [each for each in segments if each.samples and each.count == 1 and not each.seq.job.search]
+        plan = self._speculation.plan(decodes, self._budget - room, room) if decodes else None
+        for segment, wanted in zip(plan.segments, plan.wanted, strict=True) if plan else ():
+            lease = segment.seq.lease
+            if wanted := min(wanted, segment.seq.limit - lease.computed - 1):
+                segment.draft_slots = self.cache.grow(lease, wanted, spare=len(self.running) - 1)
+        return plan
+
+    # After a step.
+
+    def commit(self, plan: StepPlan, results: StepResults) -> None:
+        for segment, error in results.failures:
+            self._end(segment.seq.job, error)
+        for segment, score in results.scores:
+            if segment.seq.status is not FINISHED:
+                self.reporter.scored(segment.seq.job.request, score)
+        for segment in plan.segments:
+            seq, written = segment.seq, segment.start + segment.count
+            if seq.lease.row is not None:
+                self.cache.confirm(seq.lease, written)
+            if segment.leaving is not None:
+                if self._sparse and seq.status is PAUSED:
+                    self._sparse.after_step(seq.lease, *results.sparse[segment])
+                self._resume(seq)
+            if not seq.job.prefilled and seq.status is not FINISHED and written == len(seq.tokens):
+                self._prompt_done(seq, segment.samples)
+        for segment, accepted, token in results.draws:
+            seq, logprobs = segment.seq, results.logprobs.get(segment)
+            seq.in_flight -= 1 + len(segment.drafts)
+            if seq.status is FINISHED:
+                continue
+            if seq.job.search and logprobs:
+                self._advance_beams(seq.job, seq.job.search.report(seq, logprobs[0].top))
+            else:
+                self._append(segment, [*segment.drafts[:accepted], token], logprobs)
+
+    def _prompt_done(self, seq: Sequence, samples: bool) -> None:
+        job, request = seq.job, seq.job.request
+        if job.pin_seconds:
+            if seq.status is not RUNNING:  # it was preempted meanwhile, so it will run again
+                return
+            try:
+                self.pins.hold(request.id, seq.lease, job.pin_seconds)
+            except Overloaded as error:
+                return self._end(job, error)
+        job.prefilled = True
+        self.reporter.prefilled(request)
+        if samples:
+            for _ in range(request.params.n - 1):
+                self._start(self._spawn(job, seq.tokens, seq.matcher and seq.matcher.copy()))
+        else:
+            for sample in range(request.params.n):
+                self.reporter.generated(request, sample, [], "length")
+            self._finish(seq)
+
+    def _append(self, segment: Segment, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> None:
+        """Adds the tokens up to the first that ends the sequence."""
+        seq, request, reason = segment.seq, segment.seq.job.request, None
+        if segment.drafts and self._speculation:
+            accepted = len(tokens) - 1
+            self._speculation.verified(segment, accepted)
+            if seq.status is RUNNING:
+                self.cache.shrink(seq.lease, len(segment.drafts) - accepted)
+        for token in tokens:
+            if token in request.stop_token_ids:
+                tokens, reason = tokens[: tokens.index(token) + 1], "stop"
+                break
+            if seq.matcher:
+                try:
+                    seq.matcher.advance(token)
+                except GenerationError as error:
+                    return self._end(seq.job, error)
+        seq.tokens += tokens
+        if segment.drafts and seq.status is RUNNING:
+            self.cache.confirm(seq.lease, len(seq.tokens) - 1)
+        reason = reason or ("length" if len(seq.tokens) == seq.limit else None)
+        self.reporter.generated(request, seq.index, tokens, reason, logprobs)
+        if reason:
+            self._finish(seq)
+
+    def _advance_beams(self, job: Job, chosen: list[tuple[Sequence, Path]] | None) -> None:
+        """`chosen` has each new beam with its parent. It is None until all beams have reported."""
+        search = job.search
+        if search is None or chosen is None:
+            return
+        if not chosen:
+            for rank, (tokens, reason, logprobs) in enumerate(search.outputs()):
+                self.reporter.generated(job.request, rank, tokens, reason, logprobs, draws=len(tokens))
+            return self._end(job)
+        parents = {parent for parent, _ in chosen}
+        dropped = [seq for seq in job.live if seq not in parents]
+        beams: dict[Sequence, Path] = {}
+        for parent, path in chosen:
+            beam = parent
+            if (
+                parent in beams and dropped
+            ):  # a dropped beam already has most of the parent's tokens and pages
+                beam = dropped.pop()
+                self._redirect(beam, parent, search.common_tokens(beam, parent))
+            elif parent in beams:
+                beam = self._spawn(job, parent.tokens)
+            beams[beam] = path
+        search.paths = beams
+        for seq in dropped:
+            self._finish(seq, keep=False)
+        for beam, path in beams.items():
+            beam.tokens.append(path.token)
+        for beam in beams:
+            self._resume(beam)
+
+    def _redirect(self, beam: Sequence, parent: Sequence, common: int) -> None:
+        beam.tokens[common:] = parent.tokens[common:]
+        if beam.status is PAUSED and parent.status is SUSPENDED:
+            self._release(beam, keep=False)
+            beam.status = SUSPENDED
+        self.cache.follow(beam.lease, parent.lease, common)
+
+    # Changes of status.
+
+    def _spawn(self, job: Job, tokens: list[int], matcher: Matcher | None = None) -> Sequence:
+        request, index, tokens = job.request, job.spawned, list(tokens)
+        # A pin must serve hits on its own prompt, which end on the page boundary before its last token.
+        lease = Lease(tokens, request.salt, lookback=self.cache.page_size if job.pin_seconds else 1)
+        rank, limit = (request.priority, job.arrival, index), len(request.prompt) + request.max_tokens
+        job.spawned += 1
+        job.live.append(Sequence(job, index, rank, tokens, lease, limit, matcher, SUSPENDED))
+        return job.live[-1]
+
+    def _start(self, seq: Sequence) -> None:
+        """Runs a sequence on a sibling's pages if it can, or else queues it."""
+        if not (self._free_rows and self._fork(seq)):
+            seq.status = WAITING
+            self.waiting.add(seq)
+
     def _run(self, seq: Sequence) -> None:
-        self._rows.pop()
+        self._free_rows.pop()
+        seq.status, seq.new_to_row = RUNNING, True
         bisect.insort(self.running, seq, key=attrgetter("rank"))
+
+    def _resume(self, seq: Sequence) -> None:
+        if seq.status is PAUSED:
+            seq.status = RUNNING
+        elif seq.status is SUSPENDED:
+            self._start(seq)
 
     def _preempt(self, seq: Sequence) -> None:
         self.preemptions += 1
-        self._release(seq, self.keep_preempted())
-        if not seq.held:
-            self._enqueue(seq)
+        self._release(seq, self._keep_preempted())
+        if seq.status is PAUSED:
+            seq.status = SUSPENDED
+        else:
+            seq.status = WAITING
+            self.waiting.add(seq)
+
+    def _finish(self, seq: Sequence, keep: bool = True) -> None:
+        self.waiting.remove(seq)
+        self._release(seq, keep)
+        seq.status = FINISHED
+        seq.job.live.remove(seq)
+        if not seq.job.live:
+            del self.jobs[seq.job.request.id]
+            self.reporter.close(seq.job.request)
+
+    def _end(self, job: Job, error: Error | None = None) -> None:
+        if error and job.live:
+            self.reporter.failed(job.request.id, error)
+        for seq in job.live.copy():
+            self._finish(seq)
 
     def _release(self, seq: Sequence, keep: bool) -> None:
-        if seq.lease.row is not None:
-            self.on_release(seq)
-            self._rows.append(seq.lease.row)
-            self.running.remove(seq)
-            self.cache.close(seq.lease, keep)
-
-    def _enqueue(self, seq: Sequence) -> None:
-        seq.queued = True
-        self.waiting += 1
-        heapq.heappush(self._queue, (seq.rank, seq))
-
-    def _dequeue(self, seq: Sequence) -> None:
-        self.waiting -= seq.queued
-        seq.queued = False
-        while self._queue and not self._queue[0][1].queued:
-            heapq.heappop(self._queue)
+        if seq.lease.row is None:
+            return
+        if self._speculation:
+            self._speculation.release(seq)
+        if self._sparse:
+            self._sparse.release(seq.lease)
+        self._free_rows.append(seq.lease.row)
+        self.running.remove(seq)
+        self.cache.close(seq.lease, keep)
 
 
 def _shared_tokens(seq: Sequence, donor: Sequence) -> int:
-    most = min(donor.lease.written, seq.goal - 1)
-    count = min(len(seq.group.request.prompt), most)
+    most = min(donor.lease.written, seq.length - 1)
+    count = min(len(seq.job.request.prompt), most)
     while count < most and seq.tokens[count] == donor.tokens[count]:
         count += 1
     return count

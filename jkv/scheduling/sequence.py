@@ -1,83 +1,61 @@
-"""Requests as the scheduler sees them."""
+"""Requests as the scheduler sees them. Other modules only read these."""
 
-from collections import Counter
-from collections.abc import Callable
+from __future__ import annotations
+
+import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jkv.cache.lease import Lease
 from jkv.messages import Request
-from jkv.results import TopLogprobs
+
+if TYPE_CHECKING:
+    from jkv.scheduling.beams import BeamSearch
+    from jkv.text.grammar import Matcher
+
+
+class Status(enum.Enum):
+    WAITING = enum.auto()  # in the queue, with no pages
+    RUNNING = enum.auto()
+    PAUSED = enum.auto()  # keeps its pages, but sits out until the host has acted on its last step
+    SUSPENDED = enum.auto()  # was preempted while paused, so it joins the queue when the pause ends
+    FINISHED = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
-class Group:
+class Job:
     """A request with its unfinished samples or beams."""
 
     request: Request
     arrival: int
-    live: list["Sequence"] = field(default_factory=list)
-    cached_tokens: int | None = None  # set on first admission
-    scored: int = 0  # prompt tokens after the first whose logprobs a step was asked for
-    hit_tokens: Counter[str] = field(default_factory=Counter)  # of that admission, by tier
-    prompt_logprobs: list[float | None] = field(init=False)
-    prompt_top_logprobs: list[TopLogprobs | None] = field(init=False)
-    started: bool = False  # the prompt has been computed once
-    reported: bool = False  # the caller has had the prompt's report
-    search: Any = None
-    on_loaded: Callable[[Lease], None] | None = None  # pins the prompt
-    _members: int = 0
-
-    def __post_init__(self) -> None:
-        skipped = self.request.score_from
-        self.scored = skipped - 1
-        self.prompt_logprobs, self.prompt_top_logprobs = [None] * skipped, [None] * skipped
+    scored: int  # the prompt's logprobs before this position are not wanted, or have been scheduled
+    search: BeamSearch | None = None
+    pin_seconds: float = 0
+    live: list[Sequence] = field(default_factory=list)
+    spawned: int = 0
+    prefilled: bool = False  # the prompt has been computed once
 
     @property
     def unscored(self) -> bool:
-        return self.request.params.prompt_logprobs is not None and self.scored < len(self.request.prompt) - 1
-
-    def spawn(self, tokens: list[int]) -> "Sequence":
-        """Adds a sample or beam that starts with `tokens`."""
-        request = self.request
-        seq = Sequence(
-            group=self,
-            index=self._members,
-            rank=(request.priority, self.arrival, self._members),
-            tokens=tokens,
-            lease=Lease(tokens, request.salt),
-            goal=len(tokens),
-            limit=len(request.prompt) + request.max_tokens,
-        )
-        self._members += 1
-        self.live.append(seq)
-        return seq
+        return self.request.params.prompt_logprobs is not None and self.scored < len(self.request.prompt)
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """One sample or beam. It has `goal - lease.computed` tokens still to compute."""
+    """One sample or beam."""
 
-    group: Group
+    job: Job
     index: int
     rank: tuple[int, int, int]  # the lowest runs first and is preempted last
-    tokens: list[int]
+    tokens: list[int]  # those that the host knows
     lease: Lease
-    goal: int  # one more than `tokens` holds while a sampled token is still on the device
-    limit: int
-    queued: bool = False
-    held: bool = False  # a beam that waits for the others
-    finished: bool = False
-    matcher: Any = None
+    limit: int  # the length at which it ends
+    matcher: Matcher | None = None
+    status: Status = Status.WAITING
+    in_flight: int = 0  # the most tokens that steps on the device can add: their drafts, and one draw each
+    new_to_row: bool = False  # the device has yet to get its sampling options
 
-
-@dataclass(slots=True)
-class Work:
-    """One sequence's share of a step: `count` tokens from `start`, then any drafts."""
-
-    seq: Sequence
-    lease: Lease
-    start: int
-    count: int
-    samples: bool
-    drafts: tuple[int, ...] = ()
+    @property
+    def length(self) -> int:
+        """Once the steps in flight have returned, if they accept every draft."""
+        return len(self.tokens) + self.in_flight

@@ -34,7 +34,9 @@ _CHANGES = {"input": "the input", "sampling": "the sampling flags", "model": "th
 class BatchFiles:
     """Call `resume` before `pending` and `append`. The counts include earlier runs."""
 
-    def __init__(self, source: Path, target: Path, sampling: Json) -> None:
+    def __init__(self, source: Path, target: Path, sampling: Json, max_model_len: int | None = None) -> None:
+        """`max_model_len` is the limit that the user asked for, if any."""
+        self._asked_len = max_model_len
         self.source, self.target = source, Path(os.path.realpath(target))
         self._progress_path, self._spare = (Path(f"{self.target}.{end}") for end in ("progress", "mending"))
         self.total = self.answered = self.failed = self.retryable = 0
@@ -140,6 +142,13 @@ class BatchFiles:
             self.total += 1
         return whole.hexdigest()
 
+    def _same(self, saved: Any, now: Any, key: str) -> bool:
+        """The pool's size moves `max_model_len` between runs, so only asking for a lower one is a change."""
+        if key != "model" or not isinstance(saved, dict) or not isinstance(saved.get("max_model_len"), int):
+            return bool(saved == now)
+        lowered = self._asked_len is not None and self._asked_len < saved["max_model_len"]
+        return saved.get("fingerprint") == now["fingerprint"] and not lowered
+
     def _compare(self) -> bool:
         """Whether there is output to resume. Raises if it belongs to another job."""
         if not self._has_output():
@@ -149,7 +158,11 @@ class BatchFiles:
             case {"version": int(version)} if version > PROGRESS_VERSION:
                 raise InvalidConfig(f"{self._progress_path} is from a newer jkv (format {version}); upgrade")
             case {"version": int()}:
-                changed = [_CHANGES[key] for key, value in self._identity.items() if saved.get(key) != value]
+                changed = [
+                    _CHANGES[key]
+                    for key, value in self._identity.items()
+                    if not self._same(saved.get(key), value, key)
+                ]
                 problem = changed and f"{' and '.join(changed)} changed since it was begun"
             case _:
                 problem = f"{self._progress_path.name} is damaged"

@@ -124,7 +124,8 @@ def _load(launch: Launch, link: _Link) -> Core | None:
     """The engine, warm. On any host but the first, it follows until the group stops, and returns None."""
     server, group = launch.server, {}
     if server.coordinator:
-        from jkv.engine.hosts import Hosts, follow
+        from jkv.engine.follower import follow
+        from jkv.runtime.hosts import Hosts
 
         group["hosts"] = Hosts(
             server.coordinator,

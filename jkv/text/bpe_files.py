@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jkv.models.storage import read_json
+from jkv.models.checkpoints.storage import read_json
 
 
 @dataclass(frozen=True)

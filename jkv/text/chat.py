@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from jkv.errors import InvalidRequest, ModelError
-from jkv.models.storage import read_json
+from jkv.models.checkpoints.storage import read_json
 from jkv.text import files
 from jkv.text.tokenizer import Tokenizer, check_text
 

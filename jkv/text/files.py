@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from jkv.errors import ModelError
-from jkv.models.storage import read_json
+from jkv.models.checkpoints.storage import read_json
 from jkv.text import bpe_files
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from jkv.errors import InvalidRequest
-from jkv.models.storage import read_json
+from jkv.models.checkpoints.storage import read_json
 from jkv.text import files
 
 _SLICE = 2**15  # characters

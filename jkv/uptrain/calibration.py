@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jkv.models.config import LayerAttention, ModelConfig
 from jkv.models.decoder import Decoder
 from jkv.models.dense import DenseOps
+from jkv.models.operations import KeysAndValues
+from jkv.models.spec import AttentionSpec, ModelConfig
 from jkv.uptrain.evaluation import padded
 
 
@@ -72,7 +73,7 @@ def collect(
 @functools.partial(jax.jit, static_argnums=0)
 def _observe(config: ModelConfig, params: dict[str, Array], tokens: Array, real: Array) -> list[Any]:
     ops = _ObservingOps(jnp.arange(len(tokens)))
-    return Decoder(config, params)(tokens, ops, [real.astype(jnp.float32)] * config.num_layers)[1]
+    return Decoder(config, params)(tokens, ops, [real.astype(jnp.float32)] * len(config.layers))[1]
 
 
 @jax.tree_util.register_dataclass
@@ -80,8 +81,12 @@ def _observe(config: ModelConfig, params: dict[str, Array], tokens: Array, real:
 class _ObservingOps(DenseOps):
     """Takes as a layer's cache which tokens are real, and returns the layer's moments in its place."""
 
-    def attend(self, layer: LayerAttention, q: Array, k: Array, v: Array, cache: Any) -> tuple[Array, Any]:
-        out, transpose = jax.vjp(lambda v: DenseOps.attend(self, layer, q, k, v, None)[0], v)
+    def attend(
+        self, spec: AttentionSpec, q: Array, kv: KeysAndValues | None, cache: Any
+    ) -> tuple[Array, Any]:
+        assert kv is not None
+        k, v = kv
+        out, transpose = jax.vjp(lambda v: DenseOps.attend(self, spec, q, (k, v), None)[0], v)
         # Attention is linear in the values, so its transpose gives the attention that each token receives.
         received = (
             transpose(jnp.broadcast_to(cache[:, None, None], out.shape))[0][..., 0].sum(-1) / q.shape[1]

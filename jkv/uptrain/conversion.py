@@ -10,9 +10,9 @@ from pathlib import Path
 from pydantic import Field
 
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoint import Checkpoint, storage_errors, storage_path
-from jkv.models.config import ModelConfig
-from jkv.models.saving import save_checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint, storage_errors, storage_path
+from jkv.models.checkpoints.saving import save_checkpoint
+from jkv.models.spec import ModelConfig
 from jkv.params import SamplingParams
 from jkv.runtime.jax_setup import find_devices
 from jkv.settings import Settings
@@ -78,7 +78,7 @@ def convert(
     params = host_params(checkpoint)
     if fitting:
         logger.info("Fitting on %d tokens", sum(map(len, fitting)))
-    if fitting and before.qk_norm:
+    if fitting and before.attention[0].qk_norm:
         logger.warning(
             "This model normalizes each head's queries and keys, so key maps cannot be folded into Q. "
             "Keys get a weighted mean with matched signs; values get the full fit"
@@ -101,7 +101,7 @@ def convert(
 
 def cache_bytes(config: ModelConfig) -> int:
     """Of one token's keys and values, at two bytes a number."""
-    return config.num_layers * 2 * config.num_kv_heads * config.head_dim * 2
+    return sum(2 * each.kv_heads * each.head_dim * 2 for each in config.attention if each.kv_from is None)
 
 
 def _texts(checkpoint: Checkpoint, options: _Options) -> tuple[Windows, Windows]:

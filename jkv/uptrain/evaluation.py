@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.config import ModelConfig
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import read_params
 from jkv.models.decoder import Decoder
 from jkv.models.dense import DenseOps
-from jkv.models.loading import read_params
+from jkv.models.spec import ModelConfig
 from jkv.runtime.jax_setup import find_devices
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain.data import Corpus

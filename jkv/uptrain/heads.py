@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from jkv.errors import InvalidConfig
-from jkv.models.config import LayerAttention, ModelConfig
+from jkv.models.spec import AttentionSpec, ModelConfig
 from jkv.uptrain.subspace import Subspaces, cheapest_groups, pair_costs
 
 if TYPE_CHECKING:
@@ -27,13 +26,19 @@ class _Maps(NamedTuple):
 
 
 def with_kv_heads(config: ModelConfig, kv_heads: int) -> ModelConfig:
-    valid = [n for n in range(1, config.num_kv_heads + 1) if config.num_heads % n == 0]
+    shapes = {(each.heads, each.kv_heads, each.kv_from) for each in config.attention}
+    if len(shapes) > 1:
+        raise InvalidConfig(
+            f"{config.family} cannot be converted: its layers differ in heads or share a cache"
+        )
+    [(heads, most, _)] = shapes
+    valid = [n for n in range(1, most + 1) if heads % n == 0]
     if kv_heads not in valid:
         raise InvalidConfig(
-            f"kv_heads must divide the model's {config.num_heads} query heads and not exceed its "
-            f"{config.num_kv_heads} KV heads: choose from {', '.join(map(str, valid))}, not {kv_heads}"
+            f"kv_heads must divide the model's {heads} query heads and not exceed its "
+            f"{most} KV heads: choose from {', '.join(map(str, valid))}, not {kv_heads}"
         )
-    return dataclasses.replace(config, num_kv_heads=kv_heads)
+    return config.with_kv_heads(kv_heads)
 
 
 def merge_heads(
@@ -51,16 +56,13 @@ def merge_heads(
     `fit` needs `statistics`; with `regroup` it merges similar heads, and otherwise neighbours.
     """
     merged, rng = dict(params), np.random.default_rng(seed)
-    for index in range(config.num_layers):
+    for index, attention in enumerate(config.attention):
         prefix = f"layers.{index}."
         names = [name + bias for name in "qkvo" for bias in ("", "_bias") if prefix + name + bias in params]
         layer = _Layer(
-            config, {name: np.asarray(params[prefix + name], np.float64) for name in names}, kv_heads
+            attention, {name: np.asarray(params[prefix + name], np.float64) for name in names}, kv_heads
         )
-        if method == "fit":
-            weights = layer.fit(config.attention[index], statistics[index], regroup)
-        else:
-            weights = layer.pool(method, rng)
+        weights = layer.fit(statistics[index], regroup) if method == "fit" else layer.pool(method, rng)
         merged |= {
             prefix + name: value.astype(params[prefix + name].dtype) for name, value in weights.items()
         }
@@ -70,10 +72,10 @@ def merge_heads(
 class _Layer:
     """One layer's attention weights. KV heads are repeated until they split evenly into the new groups."""
 
-    def __init__(self, config: ModelConfig, weights: dict[str, np.ndarray], kv_heads: int) -> None:
-        self.config, self.weights, self.dim = config, weights, config.head_dim
-        self.heads = math.lcm(config.num_kv_heads, kv_heads)
-        self.source = np.arange(self.heads) * config.num_kv_heads // self.heads
+    def __init__(self, spec: AttentionSpec, weights: dict[str, np.ndarray], kv_heads: int) -> None:
+        self.spec, self.weights, self.dim = spec, weights, spec.head_dim
+        self.heads = math.lcm(spec.kv_heads, kv_heads)
+        self.source = np.arange(self.heads) * spec.kv_heads // self.heads
         self.neighbours = np.arange(self.heads).reshape(kv_heads, -1)
 
     def pool(self, method: Method, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -87,10 +89,8 @@ class _Layer:
             pooled[name] = new.reshape(-1, *old.shape[1:])
         return pooled
 
-    def fit(
-        self, attention: LayerAttention, statistics: LayerStatistics, regroup: bool
-    ) -> dict[str, np.ndarray]:
-        turning, still = self._key_problems(attention, statistics)
+    def fit(self, statistics: LayerStatistics, regroup: bool) -> dict[str, np.ndarray]:
+        turning, still = self._key_problems(statistics)
         values = self._value_problem(statistics)
         groups = self.neighbours
         if regroup and 1 < len(groups) < self.heads:
@@ -101,11 +101,9 @@ class _Layer:
         value_maps = _Maps(*(maps[0] for maps in _solve(values, groups)))
         return self._fold(groups, self._key_maps(turning, still, groups), value_maps, statistics.values.mean)
 
-    def _key_problems(
-        self, attention: LayerAttention, statistics: LayerStatistics
-    ) -> tuple[Subspaces | None, Subspaces | None]:
+    def _key_problems(self, statistics: LayerStatistics) -> tuple[Subspaces | None, Subspaces | None]:
         """One complex problem for each RoPE frequency, and one real problem for the other channels."""
-        queries = statistics.queries
+        attention, queries = self.spec, statistics.queries
         energy = queries.covariance + queries.mean[:, :, None] * queries.mean[:, None, :]
         metric = energy.reshape(self.heads, -1, self.dim, self.dim).sum(axis=1)
         mean, covariance = self._by_head(statistics.keys.mean), self._by_heads(statistics.keys.covariance)
@@ -131,7 +129,7 @@ class _Layer:
         return turning, still
 
     def _value_problem(self, statistics: LayerStatistics) -> Subspaces:
-        out = self.weights["o"].T.reshape(self.heads, -1, self.dim, self.config.hidden_size)
+        out = self.weights["o"].T.reshape(self.heads, -1, self.dim, len(self.weights["o"]))
         moment = self._by_heads(statistics.values.covariance)
         if "o_bias" not in self.weights:  # Which would otherwise take the mean.
             mean = self._by_head(statistics.values.mean)
@@ -142,13 +140,13 @@ class _Layer:
         maps = np.zeros((2, self.heads, self.dim, self.dim))
         if turning:
             # A norm between the projection and RoPE lets only changes of sign through unaltered.
-            factors = _solve(turning, groups, signs=self.config.qk_norm)[..., 0, 0].swapaxes(1, 2)
+            factors = _solve(turning, groups, signs=bool(self.spec.qk_norm))[..., 0, 0].swapaxes(1, 2)
             re, im = np.arange(2 * factors.shape[-1]).reshape(2, -1)
             maps[..., re, re] = maps[..., im, im] = factors.real
             maps[..., im, re], maps[..., re, im] = factors.imag, -factors.imag
         if still:
             maps[..., -still.dim :, -still.dim :] = _solve(still, groups)[:, 0]
-        if self.config.qk_norm:  # The statistics are of normalized keys, so bring the heads to one scale.
+        if self.spec.qk_norm:  # The statistics are of normalized keys, so bring the heads to one scale.
             size = np.linalg.norm(self._by_head(self.weights["k"]), axis=(1, 2)) + 1e-30
             for group in groups:
                 maps[0, group] *= (size[group].mean() / size[group])[:, None, None]
@@ -183,7 +181,7 @@ class _Layer:
 
     def _for_queries(self, x: np.ndarray) -> np.ndarray:
         heads = x.reshape(-1, self.dim)
-        return heads.repeat(self.config.num_heads // len(heads), axis=0).ravel()
+        return heads.repeat(self.spec.heads // len(heads), axis=0).ravel()
 
 
 def _solve(problem: Subspaces, groups: np.ndarray, *, signs: bool = False) -> np.ndarray:

@@ -18,11 +18,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoint import Checkpoint, read_config, storage_errors
-from jkv.models.config import ModelConfig, param_specs
+from jkv.models.checkpoints.checkpoint import Checkpoint, read_config, storage_errors
+from jkv.models.checkpoints.hub import TEXT_FILES
+from jkv.models.checkpoints.saving import save_checkpoint
+from jkv.models.decoder import param_specs
 from jkv.models.families import config_to_dict
-from jkv.models.hub import TEXT_FILES
-from jkv.models.saving import save_checkpoint
+from jkv.models.spec import ModelConfig
 from jkv.uptrain.config import TrainConfig
 from jkv.uptrain.data import Position
 from jkv.uptrain.step import State

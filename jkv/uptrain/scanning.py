@@ -1,37 +1,34 @@
 """Runs the decoder's layers as a loop, so that a deep model compiles almost as quickly as a shallow one."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jkv.models.config import ModelConfig
-from jkv.models.decoder import Decoder
-from jkv.models.ops import Ops
+from jkv.models.decoder import Decoder, Hidden, run_layer
+from jkv.models.operations import Operations
+
+_rematerialized_layer = jax.checkpoint(run_layer, static_argnums=0)
 
 
-def scanned_hidden(
-    config: ModelConfig, params: dict[str, Any], tokens: Int[Array, "*tokens"], ops: Ops
-) -> Float[Array, "*tokens hidden"]:
-    """What `Decoder(config, params)(tokens, ops, remat=True)` gives.
+def scanned_hidden(decoder: Decoder, tokens: Int[Array, "*tokens"], ops: Operations) -> Hidden:
+    """The hidden states of `decoder(tokens, ops)`. The backward pass computes each layer's insides again."""
+    layers = decoder.config.layers
+    caches: dict[int | None, Any] = {layer.mixer.kv_from: None for layer in layers}
+    x = decoder.embed(tokens, ops)
+    # A layer whose cache others read runs by itself, because a loop would keep every layer's.
+    for _, alike in itertools.groupby(range(len(layers)), lambda i: i if i in caches else layers[i]):
+        first, *rest = alike
+        spec, cache = layers[first], caches[layers[first].mixer.kv_from]
+        if first in caches:
+            x, caches[first] = _rematerialized_layer(spec, decoder.layer_params(first), x, ops, cache)
+            continue
 
-    The decoder is run in three parts: its embedding, each layer, and its final norm. `ops.embed` must hand
-    on hidden states that it is given in place of token ids.
-    """
-    outer = {name: value for name, value in params.items() if "." not in name}
-    no_layers = replace(config, num_layers=0, attention=())
-    middle = replace(no_layers, embed_scale=1.0, embed_size=None, learned_positions=False, final_norm=False)
-    names = [name.removeprefix("layers.0.") for name in params if name.startswith("layers.0.")]
-    x = Decoder(replace(no_layers, final_norm=False), outer)(tokens, ops)[0]
-    for attention, alike in itertools.groupby(range(config.num_layers), config.attention.__getitem__):
-        indices, one = list(alike), replace(middle, num_layers=1, attention=(attention,))
+        def layer(x: Hidden, params: Any, spec: Any = spec, cache: Any = cache) -> tuple[Hidden, None]:
+            return _rematerialized_layer(spec, params, x, ops, cache)[0], None
 
-        def layer(x: Array, weights: dict[str, Array], one: ModelConfig = one) -> tuple[Array, None]:
-            return Decoder(one, outer | weights)(x, ops, remat=True)[0], None
-
-        stacked = {f"layers.0.{n}": jnp.stack([params[f"layers.{i}.{n}"] for i in indices]) for n in names}
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *map(decoder.layer_params, (first, *rest)))
         x, _ = jax.lax.scan(layer, x, stacked)
-    return Decoder(replace(middle, final_norm=config.final_norm), outer)(x, ops)[0]
+    return decoder.finish(x)

@@ -13,9 +13,9 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from jkv.models.config import ModelConfig, param_specs
-from jkv.models.decoder import Decoder
+from jkv.models.decoder import Decoder, param_specs
 from jkv.models.dense import DenseOps
+from jkv.models.spec import ModelConfig
 from jkv.runtime.mesh import DATA, partition_spec
 from jkv.uptrain.config import TrainConfig
 from jkv.uptrain.evaluation import next_token_losses
@@ -119,7 +119,7 @@ class Program:
         def logits(config: ModelConfig, params: Params) -> Array:
             decoder = Decoder(config, params)
             if self.remat:
-                return decoder.logits(scanned_hidden(config, params, tokens[:, :-1], ops), ops)
+                return decoder.logits(scanned_hidden(decoder, tokens[:, :-1], ops), ops)
             return decoder.logits(decoder(tokens[:, :-1], ops)[0], ops)
 
         if self.teacher is None:
@@ -176,8 +176,7 @@ class _ShardedOps(DenseOps):
     mesh: Any = field(default=None, metadata={"static": True})
 
     def embed(self, table: Array, ids: Array) -> Array:
-        hidden_already = jnp.issubdtype(ids.dtype, jnp.floating)  # from `scanned_hidden`
-        return self.reduce(ids if hidden_already else super().embed(table, ids))
+        return self.reduce(super().embed(table, ids))
 
     def linear(self, x: Array, weights: Sequence[Array]) -> list[Array]:
         return [self._split(y, PartitionSpec.UNCONSTRAINED) for y in super().linear(x, weights)]

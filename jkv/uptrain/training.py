@@ -15,9 +15,9 @@ import rich.console
 import rich.progress
 
 from jkv.errors import Error, InvalidConfig
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.config import ParamSpec
-from jkv.models.loading import random_params, read_params
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import random_params, read_params
+from jkv.models.layers.base import ParamSpec
 from jkv.runtime.jax_setup import find_devices
 from jkv.runtime.mesh import make_mesh
 from jkv.text.tokenizer import Tokenizer

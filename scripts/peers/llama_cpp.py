@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 
-from jkv.ops.cpu.library import thread_count
+from jkv.kernels.cpu.library import thread_count
 from scripts.peers.rows import Row
 
 Setting = dict[str, str]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.text.tokenizer import Tokenizer
 from jkv.userfiles import read_jsonl
 from scripts.peers.llama_cpp import LlamaCpp, Setting

@@ -5,7 +5,7 @@ import time
 import torch
 import transformers
 
-from jkv.ops.cpu.library import thread_count
+from jkv.kernels.cpu.library import thread_count
 from scripts.peers.rows import Row
 
 

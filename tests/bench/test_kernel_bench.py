@@ -9,9 +9,9 @@ import pytest
 
 from jkv.bench import kernel_timing, kernel_work
 from jkv.cli import main
-from jkv.engine.plan_compile import pallas_kernels
-from jkv.ops import checks
-from jkv.ops.targets import parse_target
+from jkv.kernels import checks
+from jkv.planning.compile_report import pallas_kernels
+from jkv.planning.devices import parse_target
 from jkv.runtime.mesh import make_mesh
 from tests.kernel_cases import make_heads
 
@@ -96,7 +96,7 @@ sys.argv[1:] = ["--heads", "5"]
 try:
     runpy.run_module("jkv.bench.kernels", run_name="__main__")
 finally:
-    import jkv.ops.cpu, pallas_kernels.attention.tpu, pallas_kernels.attention.gpu
+    import jkv.kernels.cpu, pallas_kernels.attention.tpu, pallas_kernels.attention.gpu
 """
     if jax.__version_info__ < (0, 11):  # its own Mosaic GPU imports absl
         script = script.replace(" absl", "")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jkv import InvalidConfig
-from jkv.cache.disk import DiskStore
+from jkv.cache.stores.disk import DiskStore
 
 SIZE = 100
 HEADER = 12

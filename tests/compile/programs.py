@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import jax
 
-from jkv.models.checkpoint import Checkpoint
-from jkv.ops.targets import parse_target
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.options import EngineOptions
-from jkv.runtime import sizing
-from jkv.runtime.commands import Sample
-from jkv.runtime.program import Program
+from jkv.planning.devices import parse_target
+from jkv.runtime import defaults, memory
+from jkv.runtime.program import HANDLERS, Program
 from jkv.runtime.state import count_bytes
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
@@ -55,45 +54,49 @@ class Engine:
         target, whole = parse_target(device), Checkpoint.open(model, weights=False).config
         whole = dataclasses.replace(whole, **changes or {})
         asked = EngineOptions(tensor_parallel_size=target.count, **options)
-        options, self.memory = sizing.resolve(asked, whole, target.chip.platform), target.chip.allocatable
-        needs = Program(whole, options, target.stand_ins(), check=False).needs
-        most = sizing.pool_pages(needs, whole, options, sizing.Memory(self.memory), options.page_size)
-        # A prime number of pages marks every array that has the pool's size, whatever its shape.
-        self.pages = next(n for n in range(most, 0, -1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
-        layers = layers or whole.num_layers
-        self.config = dataclasses.replace(whole, num_layers=layers, attention=whole.attention[:layers])
+        options, self.memory = defaults.resolve(asked, whole, target.chip.platform), target.chip.allocatable
+        sized = Program(whole, options, target.stand_ins(), check=False)
+        most = memory.pool_pages(sized.needs, sized.setup, memory.Memory(self.memory), options.page_size)
+        self.config = dataclasses.replace(whole, layers=whole.layers[:layers])
         self.program = Program(self.config, options, target.devices(), check=False)
-        self.layout = self.program.layout
+        self.buckets, to_blocks = self.program.setup.buckets, self.program.setup.planes.layout.to_blocks
+        # A prime number of blocks marks every array that has the pool's size, whatever its shape.
+        self.pages = next(n for n in range(most, 0, -1) if _is_prime(to_blocks(n)))
+        self.blocks = to_blocks(self.pages)
 
     def compile(self, command, *, staged_scales=False):
         """Compiles a command, and checks what holds for all of them."""
         state = self.program.state(self.pages)
         compiled = self.program.lower(command, state).compile()
-        memory, needs = compiled.memory_analysis(), self.program.needs
-        assert memory.temp_size_in_bytes <= needs.scratch
-        assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < self.memory
-        if isinstance(command, Sample):  # it is not given the pool
+        used, needs = compiled.memory_analysis(), self.program.needs
+        assert used.temp_size_in_bytes <= needs.scratch
+        assert used.argument_size_in_bytes + used.temp_size_in_bytes < self.memory
+        if "cache" not in HANDLERS[type(command)].state:
             return compiled
 
         header = compiled.as_text().partition("\n")[0]
         aliased = {int(index) for index in re.findall(r"\{(\d+)\}: \(\d+, \{\}, \w+-alias\)", header)}
-        assert aliased >= set(range(len(jax.tree.leaves(state.layers)))), "the pool is not aliased"
-        assert memory.alias_size_in_bytes >= self.pages * needs.page
-        assert memory.alias_size_in_bytes <= 1.01 * (self.pages * needs.page + needs.buffers) + 2**20, (
+        assert aliased >= set(range(len(jax.tree.leaves(state.cache)))), "the pool is not aliased"
+        assert used.alias_size_in_bytes >= self.pages * needs.page
+        assert used.alias_size_in_bytes <= 1.01 * (self.pages * needs.page + needs.buffers) + 2**20, (
             "the device pads the pool beyond what sizing counts"
         )
-        copies = [each for each in pool_sized(compiled, self.pages) if not each.in_place]
+        copies = [each for each in pool_sized(compiled, self.blocks) if not each.in_place]
         # The exception to the rule: to write many tokens, XLA may take a layer's scales through a TPU's VMEM.
-        copies = [each.text for each in copies if not (staged_scales and _moves_scales(each, self.pages))]
+        copies = [each.text for each in copies if not (staged_scales and _moves_scales(each, self.blocks))]
         assert not copies, "\n".join(copies)
         return compiled
 
     def step(self, bucket):
-        tokens = {"decode": self.layout.rows, "prefill": self.layout.tokens}[bucket]
-        staged = bucket == "prefill" and self.program.setup.heads.format.scaled
-        compiled = self.compile(self.layout.step(tokens), staged_scales=staged)
-        assert compiled.memory_analysis().temp_size_in_bytes < self.pages * count_bytes(self.program.page)
+        tokens = {"decode": self.buckets.rows, "prefill": self.buckets.tokens}[bucket]
+        staged = bucket == "prefill" and self.program.setup.planes.shape.format.scaled
+        compiled = self.compile(self.buckets.forward(tokens), staged_scales=staged)
+        assert compiled.memory_analysis().temp_size_in_bytes < self.blocks * count_bytes(self.program.plane)
         return compiled
+
+
+def _is_prime(n):
+    return all(n % d for d in range(2, math.isqrt(n) + 1))
 
 
 def _moves_scales(instruction, pages):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from jkv.cli import main
-from jkv.engine.plan_compile import pallas_kernels
-from jkv.ops.selection import BLOCK_SIZES
-from jkv.ops.targets import parse_target
+from jkv.kernels.selection import BLOCK_SIZES
+from jkv.planning.compile_report import pallas_kernels
+from jkv.planning.devices import parse_target
 from jkv.runtime.mesh import make_mesh
 from tests.compile.programs import Engine, instructions, pool_sized
 from tests.tiny import config_dict
@@ -36,9 +36,17 @@ def test_the_full_step_holds_the_kernel_and_never_copies_the_pool(model, device,
     assert ATTENTION in pallas_kernels(Engine(model, device).step(bucket))
 
 
+@pytest.mark.parametrize(("device", "bucket"), [("v6e-4", "decode"), ("h100", "prefill")])
+def test_layers_that_share_the_pools_arrays_never_copy_them(small_tiles, device, bucket):
+    engine = Engine("gemma-3-27b", device, layers=12, max_model_len=8192, speculative_model="ngram")
+    assert (engine.buckets.arrays, engine.buckets.tables) == (2, 6)
+    assert ATTENTION in pallas_kernels(engine.step(bucket))
+    assert " while(" not in engine.compile(engine.buckets.find_ngrams(256, 8192)).as_text()
+
+
 def test_an_a100_takes_the_blocked_path_in_bounded_memory():
     engine = Engine("llama-3.1-8b", "a100", layers=2)
-    assert engine.layout.rows * engine.layout.max_len == 256 * 2**17
+    assert engine.buckets.rows * engine.buckets.max_len == 256 * 2**17
     assert pallas_kernels(engine.step("prefill")) == []
 
 
@@ -54,7 +62,7 @@ def test_70b_fits_with_two_reductions_a_layer_and_no_gather(small_tiles, device)
     assert len(collectives) == 2 * 80 + 1  # and one for the embedding
     for each in collectives:
         assert each.opcode.startswith("all-reduce")
-        assert {math.prod(dims) for _, dims in each.results} == {engine.layout.rows * 8192}
+        assert {math.prod(dims) for _, dims in each.results} == {engine.buckets.rows * 8192}
 
 
 @pytest.mark.parametrize("device", ["v6e", "h100"])
@@ -95,16 +103,16 @@ def test_sampling_holds_the_verification_kernel(device, vocab, proposer):
     engine = Engine(
         "llama-3-8b", device, layers=1, changes={"vocab_size": vocab}, quantization="int8", **options
     )
-    compiled = engine.compile(engine.layout.sample(16, 4))
+    compiled = engine.compile(engine.buckets.sample(16, 4))
     assert any(name.startswith("jkv_verif") for name in pallas_kernels(compiled))
     assert not unpacked_weights(compiled, vocab * 4096)
 
 
 @pytest.mark.parametrize("device", ["v6e-4", "h100-4"])
-@pytest.mark.parametrize("command", ["copy_pages", "read_pages", "write_pages"])
+@pytest.mark.parametrize("command", ["copy_blocks", "read_blocks", "write_blocks"])
 def test_moving_pages_never_copies_the_pool(device, command):
     engine = Engine("llama-3-8b", device, layers=2, kv_cache_dtype="int8")
-    engine.compile(getattr(engine.layout, command)())
+    engine.compile(getattr(engine.buckets, command)())
 
 
 @pytest.mark.parametrize("device", ["v6e", "h100"])

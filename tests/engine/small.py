@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jkv
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import read_params
 from jkv.models.decoder import Decoder
 from jkv.models.dense import DenseOps
-from jkv.models.loading import read_params
 
 SMALL = {"dtype": "float32", "max_num_batched_tokens": 16, "max_num_seqs": 4}
 
@@ -42,9 +42,9 @@ class _MaskedOps(DenseOps):
     seen: jax.Array = None
     distance: jax.Array = None
 
-    def attend(self, layer, q, k, v, cache):
+    def attend(self, layer, q, kv, cache):
         """Turns each query by its own distance from each key, which RoPE makes equal to turning both."""
-        k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+        k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in kv)
         turned = layer.rope.rotate(jnp.broadcast_to(q[:, None], (len(q), *q.shape)), self.distance)
         scores = jnp.einsum("qkhd,khd->hqk", turned, k) * layer.scale
         return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(self.seen, scores, -jnp.inf)), v), cache

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jkv
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from tests.engine.small import greedy, prompt_logprobs, small_llm, tokens_of
 from tests.models import oracle
 

@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 
 import jkv
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.saving import save_checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.saving import save_checkpoint
 from tests import tiny
 from tests.engine.small import greedy, masked_logprobs, prompt_logprobs, prompts, small_llm, tokens_of
 

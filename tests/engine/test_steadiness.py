@@ -5,8 +5,8 @@ import pytest
 import jkv
 from jkv.engine.core import Engine
 from jkv.frontend.backend import ThreadBackend
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.saving import save_checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.saving import save_checkpoint
 from tests import tiny
 from tests.engine.small import SMALL, greedy, prompts, tokens_of
 

@@ -18,10 +18,10 @@ def test_todays_encoding_is_the_released_one():
 @pytest.mark.parametrize(
     ("name", "value", "stage"),
     [
-        ("jkv.runtime.conditioning._SHRINKAGE", 0.11, "keys"),
-        ("jkv.runtime.conditioning._FIRST_KEY_WEIGHT", 0.11, "keys"),
-        ("jkv.runtime.conditioning.turned_anywhere", lambda rope, x, at, _: rope.rotate(x, at), "keys"),
-        ("jkv.runtime.conditioning._hadamard", lambda dim: np.eye(dim, dtype=np.float32), "values"),
+        ("jkv.runtime.key_basis._SHRINKAGE", 0.11, "keys"),
+        ("jkv.runtime.key_basis._FIRST_KEY_WEIGHT", 0.11, "keys"),
+        ("jkv.runtime.key_basis.turned_anywhere", lambda rope, x, at, _: rope.rotate(x, at), "keys"),
+        ("jkv.runtime.key_basis._hadamard", lambda dim: np.eye(dim, dtype=np.float32), "values"),
         ("jkv.engine.calibration._LENGTH", 128, "keys"),
         (
             "jkv.models.rope.Rope.turn",
@@ -48,5 +48,5 @@ def test_pages_stored_under_another_encoding_miss(one_bucket, tiny_llama, tmp_pa
             return llm.generate(prompts(40), greedy(1))[0].cached_tokens
 
     assert [cached_tokens(), cached_tokens()] == [0, 32]
-    monkeypatch.setattr("jkv.runtime.conditioning._SHRINKAGE", 0.5)
+    monkeypatch.setattr("jkv.runtime.key_basis._SHRINKAGE", 0.5)
     assert [cached_tokens(), cached_tokens()] == [0, 32]

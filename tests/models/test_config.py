@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from jkv.errors import ModelError
-from jkv.models.checkpoint import Checkpoint, shapes
-from jkv.models.config import param_specs
+from jkv.models.checkpoints.checkpoint import Checkpoint, shapes
+from jkv.models.decoder import param_specs
 from jkv.models.families import FAMILIES, config_from_dict, config_to_dict
 from tests import tiny
 
@@ -37,14 +37,14 @@ def windows(config):
 def test_shipped_shapes(name, parameters, kv_bytes):
     config = Checkpoint.open(name, weights=False).config
     assert sum(math.prod(spec.shape) for spec in param_specs(config)) == parameters
-    assert 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim == kv_bytes
+    assert sum(2 * 2 * each.kv_heads * each.head_dim for each in config.attention) == kv_bytes
     assert Checkpoint.open(shapes()[name], weights=False).config == config
     with pytest.raises(ModelError, match="only a shape"):
         Checkpoint.open(name)
 
 
-def test_reading_a_checkpoint_imports_no_jax():
-    code = "import sys, jkv.models.loading, jkv.models.saving; assert not {'jax', 'etils'} & set(sys.modules)"
+def test_opening_a_checkpoint_imports_no_jax():
+    code = "import sys, jkv.models.checkpoints.checkpoint; assert not {'jax', 'etils'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -79,8 +79,12 @@ def test_attn_factor_multiplies_yarns_gain_unless_the_gain_is_stated():
 
 
 def test_head_dim_is_stated_or_derived():
-    assert [read(head_dim=24).head_dim, read(head_dim=None).head_dim, read().head_dim] == [24, 16, 16]
-    assert read("qwen3", head_dim=None).head_dim == 16
+    assert [
+        read(head_dim=24).attention[0].head_dim,
+        read(head_dim=None).attention[0].head_dim,
+        read().attention[0].head_dim,
+    ] == [24, 16, 16]
+    assert read("qwen3", head_dim=None).attention[0].head_dim == 16
 
 
 def test_windows():
@@ -146,7 +150,7 @@ def test_a_value_of_any_type_is_read_or_refused_by_name(family):
 
 
 def test_a_newer_regrouped_format_is_refused():
-    values = config_to_dict(replace(read("gpt2"), num_kv_heads=2))
+    values = config_to_dict(read("gpt2").with_kv_heads(2))
     assert values["model_type"] == "jkv_regrouped"
     assert config_from_dict(json.loads(json.dumps(values))).num_kv_heads == 2
     values["jkv_regrouped"]["version"] += 1
@@ -156,4 +160,4 @@ def test_a_newer_regrouped_format_is_refused():
 
 def test_a_change_that_saving_would_lose_is_refused():
     with pytest.raises(ModelError, match="only num_kv_heads"):
-        config_to_dict(replace(read(), norm_eps=0.5))
+        config_to_dict(replace(read(), embed_scale=0.5))

@@ -8,13 +8,15 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jkv.models.checkpoint import Checkpoint
-from jkv.models.config import LayerAttention, param_specs
-from jkv.models.decoder import Decoder
+from jkv.errors import ModelError
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import random_params
+from jkv.models.decoder import Decoder, param_specs
 from jkv.models.dense import DenseOps
 from jkv.models.families import config_from_dict
-from jkv.models.loading import random_params
-from tests import tiny
+from jkv.models.spec import AttentionSpec
+from jkv.uptrain.scanning import scanned_hidden
+from tests import layered, tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40)
 POSITIONS = np.arange(40)
@@ -25,9 +27,9 @@ def build(family="llama", **overrides):
     return config, tiny.lively_params(config)
 
 
-def forward(config, params, ops, tokens=TOKENS, **options):
+def forward(config, params, ops, tokens=TOKENS, remat=False):
     decoder = Decoder(config, params)
-    return decoder.logits(decoder(tokens, ops, **options)[0], ops)
+    return decoder.logits(scanned_hidden(decoder, tokens, ops) if remat else decoder(tokens, ops)[0], ops)
 
 
 compiled = tiny.quick_jit(forward, static_argnums=0)
@@ -49,36 +51,54 @@ class PackedOps(DenseOps):
     def linear(self, x, weights):
         return super().linear(x, [weight["codes"] * weight["scale"] for weight in weights])
 
-    def attend(self, layer, q, k, v, cache):
-        return super().attend(layer, q, k, v, cache + 1)
+    def attend(self, spec, q, kv, cache):
+        return super().attend(spec, q, kv, None)[0], cache + 1
 
 
-def test_llama_equals_a_numpy_forward_pass():
-    """12 query heads on 3 KV heads, a head size of its own, and a window."""
-    config, params = build(
-        "mistral", num_attention_heads=12, num_key_value_heads=3, head_dim=8, sliding_window=9
-    )
+@pytest.mark.parametrize("remat", [False, True])
+def test_layers_equal_a_numpy_forward_pass(tmp_path, monkeypatch, remat):
+    """12 query heads on 3 KV heads with a window, then other heads, then two that read the first's cache."""
+    first = {"heads": 12, "kv_heads": 3, "head_dim": 8, "window": 9}
+    layers = [first, {"heads": 2, "kv_heads": 1, "head_dim": 24}, *[first | {"kv_from": 0, "window": 5}] * 2]
+    config = Checkpoint.open(layered.write_model(tmp_path, monkeypatch, layers)).config
+    params = tiny.lively_params(config)
     p = {name: array.astype(np.float64) for name, array in params.items()}
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * p[name]
 
     def turned(x):
-        return (x[:, :4] + 1j * x[:, 4:]) * np.exp(1j * POSITIONS[:, None] / 10_000 ** (np.arange(4) / 4))
+        half = x.shape[1] // 2
+        radians = POSITIONS[:, None] / 10_000 ** (np.arange(half) / half)
+        return (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * radians)
 
-    x, distance = p["embed"][TOKENS], POSITIONS[:, None] - POSITIONS
-    for layer in ("layers.0.", "layers.1."):
-        q, k, v = ((norm(x, layer + "attn_norm") @ p[layer + name].T).reshape(40, -1, 8) for name in "qkv")
-        heads = []
-        for h in range(12):
-            scores = (turned(q[:, h]) @ turned(k[:, h // 4]).conj().T).real / 8**0.5
-            shares = np.exp(scores) * ((distance >= 0) & (distance < 9))
-            heads.append(shares / shares.sum(-1, keepdims=True) @ v[:, h // 4])
+    x, distance, cached = p["embed"][TOKENS], POSITIONS[:, None] - POSITIONS, {}
+    for index, shape in enumerate(layers):
+        layer, dim, group = f"layers.{index}.", shape["head_dim"], shape["heads"] // shape["kv_heads"]
+        names = "q" if "kv_from" in shape else "qkv"
+        q, *cached[index] = (
+            (norm(x, layer + "attn_norm") @ p[layer + n].T).reshape(40, -1, dim) for n in names
+        )
+        (k, v), heads = cached[shape.get("kv_from", index)], []
+        for h in range(shape["heads"]):
+            scores = (turned(q[:, h]) @ turned(k[:, h // group]).conj().T).real / dim**0.5
+            shares = np.exp(scores) * ((distance >= 0) & (distance < shape.get("window", 40)))
+            heads.append(shares / shares.sum(-1, keepdims=True) @ v[:, h // group])
         x = x + np.concatenate(heads, -1) @ p[layer + "o"].T
         gate, up = (norm(x, layer + "mlp_norm") @ p[layer + name].T for name in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ p[layer + "down"].T
     expected = norm(x, "final_norm") @ p["head"].T
-    np.testing.assert_allclose(compiled(config, params, DenseOps(POSITIONS)), expected, atol=2e-4)
+    logits = tiny.quick_jit(lambda params: forward(config, params, DenseOps(POSITIONS), remat=remat))(params)
+    np.testing.assert_allclose(logits, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [[{"kv_from": 1}, {}], [{}, {"kv_from": 0}, {"kv_from": 1}], [{}, {"kv_from": 0, "kv_heads": 1}]],
+)
+def test_a_layer_can_only_read_an_earlier_layers_own_cache_of_its_shape(tmp_path, monkeypatch, layers):
+    with pytest.raises(ModelError, match="must read an earlier layer's own cache"):
+        layered.write_model(tmp_path, monkeypatch, layers)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +145,7 @@ def test_weights_may_be_any_pytree_and_caches_pass_through():
     logits, caches = step(state, PackedOps(POSITIONS), [10, 20])
     assert caches == [11, 21]
     np.testing.assert_allclose(logits, compiled(config, params, DenseOps(POSITIONS)), atol=2e-4)
-    assert nnx.merge(graph, state).params().keys() == params.keys()
+    assert nnx.merge(graph, state).params.keys() == params.keys()
 
 
 def test_an_abstract_70b_decoder_lowers_one_layer():
@@ -157,7 +177,8 @@ def test_norms_angles_and_softmax_are_float32_under_bfloat16():
 def test_dense_attention_batches_caps_and_keeps_segments_apart():
     q, k, v = np.random.default_rng(0).standard_normal((3, 2, 6, 1, 4), np.float32)
     segments = np.array([[0, 0, 0, 1, 1, 1], [0, 1, 1, 1, 1, 1]])
-    attend = tiny.quick_jit(lambda ops: ops.attend(LayerAttention(3.0, soft_cap=2.0), q, k, v, None)[0])
+    spec = AttentionSpec(heads=1, kv_heads=1, head_dim=4, scale=3.0, soft_cap=2.0)
+    attend = tiny.quick_jit(lambda ops: ops.attend(spec, q, (k, v), None)[0])
     out = np.asarray(attend(DenseOps(np.arange(6), segments)))
     for row, token in np.ndindex(2, 6):
         seen = [i for i in range(token + 1) if segments[row, i] == segments[row, token]]

@@ -1,15 +1,14 @@
 """Every family against transformers, in both directions."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.loading import read_params
+from jkv.models.checkpoints.saving import save_checkpoint
 from jkv.models.families import FAMILIES, config_from_dict
-from jkv.models.loading import read_params
-from jkv.models.saving import save_checkpoint
 from tests import tiny
 from tests.models import oracle
 from tests.models.oracle import TOKENS
@@ -41,7 +40,7 @@ def test_logprobs_match_in_both_spellings_and_survive_saving(tmp_path, case):
 
 
 def regroup(folder, case, kv_heads):
-    config = replace(config_from_dict(oracle.config_dict(case)), num_kv_heads=kv_heads)
+    config = config_from_dict(oracle.config_dict(case)).with_kv_heads(kv_heads)
     save_checkpoint(folder, config, tiny.lively_params(config))
     assert Checkpoint.open(folder).config == config
     return config

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jkv
-from jkv.ops.cases import shuffled_batch
-from jkv.ops.selection import choose_kernels
+from jkv.kernels.cases import shuffled_batch
+from jkv.kernels.selection import choose_kernels
 from pallas_kernels.attention.gpu import GpuAttention
 from pallas_kernels.attention.gpu_schedule import key_position, piece_rows, schedule
 from pallas_kernels.attention.interface import Scoring

@@ -11,7 +11,7 @@ import numpy as np
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax._src.pallas.mosaic.interpret import shared_memory
 
-from jkv.ops.targets import parse_target
+from jkv.planning.devices import parse_target
 
 spec = jax.ShapeDtypeStruct
 

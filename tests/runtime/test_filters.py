@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jkv.runtime.filters import apply_filters
+from jkv.runtime.sampling.filters import apply_filters
 
 
 def kept_by_sorting(logits, top_k, top_p, min_p):

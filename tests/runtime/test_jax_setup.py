@@ -55,7 +55,7 @@ configure_jax()
 
 
 def test_xla_flags_win_over_the_cpu_kernels_options(run):
-    code = "from jkv.ops import cpu\nprint(json.dumps(cpu.COMPILER_OPTIONS))"
+    code = "from jkv.kernels import cpu\nprint(json.dumps(cpu.COMPILER_OPTIONS))"
     options = run(code, XLA_FLAGS="--xla_disable_hlo_passes=cse")
     assert options and "xla_disable_hlo_passes" not in options
 

@@ -104,7 +104,7 @@ def test_a_follower_that_waits_for_host_0_says_so_and_obeys_sigterm(model):
 )
 def test_hosts_that_never_meet_exit_1(tmp_path, index, listens, cause):
     (config := tmp_path / "run.toml").write_text('model = "m"\ndata = "d"\noutput_dir = "o"\ntokens = 1')
-    script = "import sys, jkv.cli, jkv.engine.hosts as h; h._JOIN_SECONDS = 1; sys.exit(jkv.cli.main())"
+    script = "import sys, jkv.cli, jkv.runtime.hosts as h; h._JOIN_SECONDS = 1; sys.exit(jkv.cli.main())"
     with socket.create_server(("127.0.0.1", 0)) as other:
         address = f"127.0.0.1:{other.getsockname()[1]}" if listens else free_address()
         flags = [f"--coordinator={address}", "--num-hosts=2", f"--host-index={index}"]

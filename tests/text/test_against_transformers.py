@@ -48,7 +48,7 @@ def assert_same_chat(ours, theirs):
 def test_real_tokenizers(name):
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    from jkv.models.checkpoint import Checkpoint
+    from jkv.models.checkpoints.checkpoint import Checkpoint
 
     folder = Checkpoint.open(name, weights=False).folder
     ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)

@@ -8,7 +8,7 @@ import pytest
 
 import jkv
 from jkv import InvalidConfig, cli
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain import convert, perplexity
 from jkv.uptrain.calibration import collect

@@ -38,9 +38,9 @@ def error(config, params, kv_heads, method, **options):
 
 def key_map(config, rng):
     """A random map that commutes with RoPE and, where there is one, with the key norm."""
-    dim, rope = config.head_dim, config.attention[0].rope
+    dim, rope = config.attention[0].head_dim, config.attention[0].rope
     half = rope.dim // 2 if rope else 0
-    if config.qk_norm:
+    if config.attention[0].qk_norm:
         return 2 * np.diag(np.tile(rng.choice([-1, 1], half), 2))
     out = np.zeros((dim, dim))
     re, im = (np.diag(rng.normal(size=half)) for _ in range(2))
@@ -55,10 +55,10 @@ def with_copies(config, params, copies):
     for copy, source in copies.items():
         for weight, transform in (
             ("k", key_map(config, rng)),
-            ("v", rng.normal(size=(config.head_dim,) * 2) / 4),
+            ("v", rng.normal(size=(config.attention[0].head_dim,) * 2) / 4),
         ):
             for name in {f"layers.0.{weight}", f"layers.0.{weight}_bias"} & params.keys():
-                heads = params[name].reshape(config.num_kv_heads, config.head_dim, -1).copy()
+                heads = params[name].reshape(config.num_kv_heads, config.attention[0].head_dim, -1).copy()
                 heads[copy] = transform @ heads[source]
                 params[name] = heads.reshape(params[name].shape)
     return params

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from jkv.models.checkpoint import Checkpoint
-from jkv.ops.targets import parse_target
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.planning.devices import parse_target
 from jkv.runtime.mesh import make_mesh
 from jkv.uptrain import TrainConfig
 from jkv.uptrain.heads import with_kv_heads

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jkv import InvalidConfig, cli
-from jkv.models.checkpoint import Checkpoint
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.runtime.mesh import make_mesh
 from jkv.text.tokenizer import Tokenizer
 from jkv.uptrain import Diverged, TrainConfig, export, train

@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from jkv.errors import ModelError
-from jkv.models.config import ModelConfig
+from jkv.models.checkpoints.tensors import AnyPath, read_json
 from jkv.models.families import falcon, gemma, gpt2, llama, mistral, neox, opt, qwen
 from jkv.models.families.base import Family
-from jkv.models.fields import Fields
-from jkv.models.tensors import AnyPath, read_json
+from jkv.models.families.fields import Fields
+from jkv.models.spec import ModelConfig
 
 # By `model_type`.
 FAMILIES: dict[str, Family] = {
@@ -44,7 +43,7 @@ def read_config(file: AnyPath) -> ModelConfig:
 def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
     """Reads the contents of a config.json."""
     values = dict(values)
-    changes: dict[str, Any] = {}
+    kv_heads = None
     if values.get("quantization_config"):
         raise ModelError(
             "the weights are already quantized (quantization_config). jkv reads float32, float16 and "
@@ -56,7 +55,7 @@ def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
             raise ModelError(f"a newer jkv wrote this checkpoint (format {version}); upgrade jkv to read it")
         del values[REGROUPED]
         values["model_type"] = marker.values.get("family")
-        changes["num_kv_heads"] = marker.size("num_kv_heads")
+        kv_heads = marker.size("num_kv_heads")
     if values.get("model_type") == "gemma3":  # Also holds an image model, which is left out.
         outer: dict[str, Any] = {
             key: values[key] for key in ("eos_token_id", "tie_word_embeddings") if key in values
@@ -64,9 +63,8 @@ def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
         values = {**Fields(values).table("text_config").values, **outer, "model_type": "gemma3_text"}
     fields = Fields(values)
     family = fields.choice("model_type", FAMILIES)
-    return ModelConfig(
-        family=family, source_json=json.dumps(values), **FAMILIES[family].read(fields) | changes
-    )
+    config = ModelConfig(family=family, source_json=json.dumps(values), **FAMILIES[family].read(fields))
+    return config.with_kv_heads(kv_heads) if kv_heads else config
 
 
 def config_to_dict(config: ModelConfig) -> dict[str, Any]:
@@ -75,12 +73,12 @@ def config_to_dict(config: ModelConfig) -> dict[str, Any]:
     values = json.loads(config.source_json) | {"architectures": [family.architecture]}
     values.pop("auto_map", None)  # It names code that is not copied.
     original = config_from_dict(values)
-    if replace(original, num_kv_heads=config.num_kv_heads) != config:
+    if original == config:
+        return values
+    if original.with_kv_heads(config.num_kv_heads) != config:
         raise ModelError(
             "only num_kv_heads can change before saving; make other shapes with config_from_dict"
         )
-    if original == config:
-        return values
     if (keys := family.kv_head_keys(config)) is not None:
         return values | keys
     # Not "model_type" inside: transformers would take the marker for the whole config.

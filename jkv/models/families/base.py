@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jkv.errors import ModelError
-from jkv.models.config import ModelConfig
-from jkv.models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jkv.models.families.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jkv.models.spec import AttentionSpec, LayerSpec, ModelConfig
 
 ATTENTION = ("q", "k", "v", "o")
 MLP = ("gate", "up", "down")
@@ -22,7 +22,7 @@ class Family:
     """What may start the name of any tensor but the head. The first is written."""
     modules: Mapping[str, str]
     """The stored module of each parameter outside the layers; `layers` names the list of them."""
-    layer_modules: Callable[[ModelConfig], Mapping[str, str]]
+    layer_modules: Callable[[LayerSpec], Mapping[str, str]]
     """The same within a layer. Where q, k and v name one module, it holds all three."""
     fused_by_group: bool = False
     """Fused rows run queries, key, value for each KV head in turn, not all queries first."""
@@ -34,21 +34,21 @@ class Family:
     """The config.json entries that tell transformers this KV-head count, if any can."""
 
 
-def read_gpt_shape(fields: Fields, **older_keys: str) -> dict[str, Any]:
-    """For families with LayerNorm whose heads split the hidden size. Keywords give other names of keys."""
+class GptShape(NamedTuple):
+    vocab: int
+    hidden: int
+    layers: int
+    attention: AttentionSpec
+
+
+def read_gpt_shape(fields: Fields, **older_keys: str) -> GptShape:
+    """For families whose heads split the hidden size. Keywords give other names of keys."""
 
     def size(key: str, **limits: int) -> int:
         return fields.size(fields.spelling(key, older_keys.get(key, key)), **limits)
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
-    if hidden % heads or hidden // heads > MAX_HEAD_DIM:
+    if hidden % heads or (dim := hidden // heads) > MAX_HEAD_DIM:
         raise ModelError(f"a hidden size of {hidden} does not split into {heads} attention heads")
-    return {
-        "vocab_size": size("vocab_size"),
-        "hidden_size": hidden,
-        "num_layers": size("num_hidden_layers", most=MAX_LAYERS),
-        "num_heads": heads,
-        "num_kv_heads": heads,
-        "head_dim": hidden // heads,
-        "norm": "layer",
-    }
+    attention = AttentionSpec(heads=heads, kv_heads=heads, head_dim=dim, scale=dim**-0.5)
+    return GptShape(size("vocab_size"), hidden, size("num_hidden_layers", most=MAX_LAYERS), attention)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from jkv.models.config import LayerAttention, Rope
 from jkv.models.families import llama
 from jkv.models.families.base import ATTENTION
-from jkv.models.fields import Fields
+from jkv.models.families.fields import Fields
+from jkv.models.rope import Rope
+from jkv.models.spec import LayerSpec
 
 _LAYER_MODULES = llama.LAYER_MODULES | {
     "attn_out_norm": "post_attention_layernorm",
@@ -23,37 +24,42 @@ _GEMMA3_SIZES = {
 }
 
 
-def _read_shared(
-    fields: Fields, shape: dict[str, Any], period: int, cap: float | None, full: Rope, local: Rope
-) -> dict[str, Any]:
+def _read_layer(fields: Fields) -> LayerSpec:
     fields.require("use_bidirectional_attention", False)
-    scale = fields.number("query_pre_attn_scalar", 256) ** -0.5
+    activation = "hidden_activation", "gelu_pytorch_tanh"
+    layer = llama.read_layer(fields, kv_heads=4, head_dim=256, activation=activation)
+    return replace(layer, norm=replace(layer.norm, offset=1.0), residual="sandwich").with_mixer(
+        scale=fields.number("query_pre_attn_scalar", 256) ** -0.5,
+        biases=ATTENTION * fields.flag("attention_bias", False),
+    )
+
+
+def _read_model(
+    fields: Fields, layer: LayerSpec, context: int, period: int, full: Rope, local: Rope, cap: float | None
+) -> dict[str, Any]:
+    """One layer in each `period` has full attention. `cap` is the family's default for the logits."""
     window = fields.optional(fields.size, "sliding_window", 4096)
-    sliding = fields.sliding_layers(shape["num_layers"], lambda index: (index + 1) % period > 0)
-    kinds = {True: LayerAttention(scale, cap, window, local), False: LayerAttention(scale, cap, None, full)}
-    return shape | {
-        "attention": tuple(kinds[slides] for slides in sliding),
-        "block": "sandwich",
-        "norm_offset": 1.0,
-        "activation": fields.activation("hidden_activation", "gelu_pytorch_tanh"),
-        "biases": ATTENTION * fields.flag("attention_bias", False),
-        "tied_head": fields.flag("tie_word_embeddings", True),
-        "embed_scale": shape["hidden_size"] ** 0.5,
+    kinds = {True: layer.with_mixer(window=window, rope=local), False: layer.with_mixer(rope=full)}
+    layers = [kinds[each] for each in llama.read_sliding(fields, lambda index: (index + 1) % period > 0)]
+    return llama.read_around(fields, layers, context, tied=True) | {
+        "embed_scale": fields.size("hidden_size") ** 0.5,
+        "logit_soft_cap": fields.optional(fields.number, "final_logit_softcapping", cap),
     }
 
 
 def _read_gemma2(fields: Fields) -> dict[str, Any]:
-    shape = llama.read_shape(fields, context=8192, kv_heads=4, head_dim=256)
-    rope, shape["max_positions"] = fields.rope_table().rope(shape["head_dim"], shape["max_positions"])
-    shape["logit_soft_cap"] = fields.optional(fields.number, "final_logit_softcapping", 30.0)
-    return _read_shared(
-        fields, shape, 2, fields.optional(fields.number, "attn_logit_softcapping", 50.0), rope, rope
+    layer = _read_layer(fields).with_mixer(
+        soft_cap=fields.optional(fields.number, "attn_logit_softcapping", 50.0)
     )
+    rope, context = fields.rope_table().rope(
+        layer.mixer.head_dim, fields.size("max_position_embeddings", 8192)
+    )
+    return _read_model(fields, layer, context, 2, rope, rope, cap=30.0)
 
 
 def _read_gemma3(fields: Fields) -> dict[str, Any]:
     fields = Fields(_GEMMA3_SIZES | dict(fields.values))
-    shape = llama.read_shape(fields, context=131_072, kv_heads=4, head_dim=256)
+    layer = _read_layer(fields)
     if fields.values.get("attn_logit_softcapping") is not None:
         fields.refuse("attn_logit_softcapping", "null, because Gemma 3 does not cap attention scores")
     by_kind = fields.table("rope_parameters")
@@ -61,14 +67,11 @@ def _read_gemma3(fields: Fields) -> dict[str, Any]:
         by_kind.refuse(key, "rope_parameters to hold only full_attention and sliding_attention")
     full = Fields({**fields.values, "rope_parameters": by_kind.table("full_attention").values})
     local = Fields({"rope_parameters": by_kind.table("sliding_attention").values})
-    sizes = shape["head_dim"], shape["max_positions"]
+    sizes = layer.mixer.head_dim, fields.size("max_position_embeddings", 131_072)
     local_rope, _ = local.rope_table(rope_theta=fields.number("rope_local_base_freq", 1e4)).rope(*sizes)
-    full_rope, shape["max_positions"] = full.rope_table(rope_theta=1e6).rope(*sizes)
-    shape |= {
-        "qk_norm": True,
-        "logit_soft_cap": fields.optional(fields.number, "final_logit_softcapping", None),
-    }
-    return _read_shared(fields, shape, fields.size("sliding_window_pattern", 6), None, full_rope, local_rope)
+    full_rope, context = full.rope_table(rope_theta=1e6).rope(*sizes)
+    layer, period = layer.with_mixer(qk_norm=layer.norm), fields.size("sliding_window_pattern", 6)
+    return _read_model(fields, layer, context, period, full_rope, local_rope, cap=None)
 
 
 GEMMA2 = replace(

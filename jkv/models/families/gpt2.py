@@ -1,27 +1,30 @@
 """GPT-2."""
 
+from dataclasses import replace
 from typing import Any
 
-from jkv.models.config import LayerAttention
-from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
-from jkv.models.fields import Fields
+from jkv.models.families.base import ATTENTION, Family, read_gpt_shape
+from jkv.models.families.fields import Fields
+from jkv.models.spec import LayerSpec, MlpSpec, NormSpec
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    shape = read_gpt_shape(
+    vocab, hidden, layers, attention = read_gpt_shape(
         fields, hidden_size="n_embd", num_attention_heads="n_head", num_hidden_layers="n_layer"
     )
-    head_dim, layers = shape["head_dim"], shape["num_layers"]
     fields.require("add_cross_attention", False)
-    scale = head_dim**-0.5 if fields.flag("scale_attn_weights", True) else 1.0
+    scale = attention.scale if fields.flag("scale_attn_weights", True) else 1.0
     by_depth = fields.flag("scale_attn_by_inverse_layer_idx", False)
-    return shape | {
-        "intermediate_size": fields.size("n_inner", 4 * shape["hidden_size"]),
+    activation = fields.activation("activation_function", "gelu_new")
+    mlp = MlpSpec(fields.size("n_inner", 4 * hidden), activation, biased=True)
+    norm = NormSpec("layer", fields.number("layer_norm_epsilon", 1e-5))
+    layer = LayerSpec(replace(attention, biases=ATTENTION), mlp, norm)
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
         "max_positions": fields.size(fields.spelling("max_position_embeddings", "n_positions"), 1024),
-        "attention": tuple(LayerAttention(scale / (index + 1 if by_depth else 1)) for index in range(layers)),
-        "norm_eps": fields.number("layer_norm_epsilon", 1e-5),
-        "activation": fields.activation("activation_function", "gelu_new"),
-        "biases": ATTENTION + MLP,
+        "layers": tuple(layer.with_mixer(scale=scale / (i + 1 if by_depth else 1)) for i in range(layers)),
+        "final_norm": norm,
         "tied_head": fields.flag("tie_word_embeddings", True),
         "learned_positions": True,
     }

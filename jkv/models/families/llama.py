@@ -1,11 +1,12 @@
 """Llama, and the parts that its descendants share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from jkv.models.config import LayerAttention
 from jkv.models.families.base import ATTENTION, MLP, Family
-from jkv.models.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jkv.models.families.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jkv.models.spec import AttentionSpec, LayerSpec, MlpSpec, NormSpec
 
 LAYER_MODULES = {
     "attn_norm": "input_layernorm",
@@ -17,50 +18,62 @@ LAYER_MODULES = {
 }
 
 
-def read_shape(
-    fields: Fields, *, context: int, kv_heads: int | None = None, head_dim: int | None = None
-) -> dict[str, Any]:
-    """The arguments are the family's defaults; None derives the value."""
+def read_layer(
+    fields: Fields,
+    *,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    activation: tuple[str, str] = ("hidden_act", "silu"),
+) -> LayerSpec:
+    """A layer with no RoPE, window or bias yet. The arguments are the family's defaults; None derives one."""
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     head_dim = fields.optional(fields.size, "head_dim", head_dim)
+    head_dim = fields.size("head_dim", head_dim or hidden // heads, most=MAX_HEAD_DIM)
+    kv_heads = fields.optional(fields.size, "num_key_value_heads", kv_heads) or heads
     fields.require("rope_interleaved", False)
+    return LayerSpec(
+        AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5),
+        MlpSpec(fields.size("intermediate_size"), fields.activation(*activation), gated=True),
+        NormSpec("rms", fields.number("rms_norm_eps", 1e-6)),
+    )
+
+
+def read_sliding(fields: Fields, rule: Callable[[int], bool]) -> list[bool]:
+    """For each layer, whether it has a window."""
+    return fields.sliding_layers(fields.size("num_hidden_layers", most=MAX_LAYERS), rule)
+
+
+def read_around(fields: Fields, layers: Sequence[LayerSpec], context: int, tied: bool) -> dict[str, Any]:
+    """The model around these layers. `tied` is the family's default."""
     return {
         "vocab_size": fields.size("vocab_size"),
-        "hidden_size": hidden,
-        "intermediate_size": fields.size("intermediate_size"),
-        "num_layers": fields.size("num_hidden_layers", most=MAX_LAYERS),
-        "num_heads": heads,
-        "num_kv_heads": fields.optional(fields.size, "num_key_value_heads", kv_heads) or heads,
-        "head_dim": fields.size("head_dim", head_dim or hidden // heads, most=MAX_HEAD_DIM),
-        "max_positions": fields.size("max_position_embeddings", context),
-        "norm_eps": fields.number("rms_norm_eps", 1e-6),
-        "gated_mlp": True,
+        "hidden_size": fields.size("hidden_size"),
+        "max_positions": context,
+        "layers": tuple(layers),
+        "final_norm": layers[0].norm,
+        "tied_head": fields.flag("tie_word_embeddings", tied),
     }
 
 
 def read_llama_like(
     fields: Fields,
+    layer: LayerSpec,
     *,
+    context: int,
     window: int | None = None,
     slides: Callable[[int], bool] = lambda _: True,
-    **defaults: Any,
 ) -> dict[str, Any]:
-    shape = read_shape(fields, **defaults)
-    rope, context = fields.rope_table().rope(shape["head_dim"], shape["max_positions"])
-    return shape | {
-        "max_positions": context,
-        "attention": tuple(
-            LayerAttention(shape["head_dim"] ** -0.5, window=window if sliding else None, rope=rope)
-            for sliding in fields.sliding_layers(shape["num_layers"], slides)
-        ),
-        "activation": fields.activation("hidden_act", "silu"),
-        "tied_head": fields.flag("tie_word_embeddings", False),
-    }
+    """A model of copies of `layer`, with one RoPE, and a window on those that slide."""
+    context = fields.size("max_position_embeddings", context)
+    rope, context = fields.rope_table().rope(layer.mixer.head_dim, context)
+    kinds = {True: layer.with_mixer(rope=rope, window=window), False: layer.with_mixer(rope=rope)}
+    return read_around(fields, [kinds[each] for each in read_sliding(fields, slides)], context, tied=False)
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    biases = ATTENTION * fields.flag("attention_bias", False) + MLP * fields.flag("mlp_bias", False)
-    return read_llama_like(fields, context=2048) | {"biases": biases}
+    layer = read_layer(fields).with_mixer(biases=ATTENTION * fields.flag("attention_bias", False))
+    mlp = replace(layer.feed_forward, biased=fields.flag("mlp_bias", False))
+    return read_llama_like(fields, replace(layer, feed_forward=mlp), context=2048)
 
 
 LLAMA = Family(

@@ -1,28 +1,32 @@
 """GPT-NeoX, which includes Pythia."""
 
+from dataclasses import replace
 from typing import Any
 
-from jkv.models.config import LayerAttention
-from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
-from jkv.models.fields import Fields
+from jkv.models.families.base import ATTENTION, Family, read_gpt_shape
+from jkv.models.families.fields import Fields
+from jkv.models.spec import LayerSpec, MlpSpec, NormSpec
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    shape = read_gpt_shape(fields)
-    head_dim, layers = shape["head_dim"], shape["num_layers"]
+    vocab, hidden, layers, attention = read_gpt_shape(fields)
     table = fields.rope_table(
         rope_theta=fields.number("rotary_emb_base", 1e4),
         partial_rotary_factor=fields.number("rotary_pct", 0.25),
     )
-    rope, context = table.rope(head_dim, fields.size("max_position_embeddings", 2048), partial=True)
-    return shape | {
-        "intermediate_size": fields.size("intermediate_size"),
+    rope, context = table.rope(attention.head_dim, fields.size("max_position_embeddings", 2048), partial=True)
+    layer = LayerSpec(
+        replace(attention, rope=rope, biases=ATTENTION * fields.flag("attention_bias", True)),
+        MlpSpec(fields.size("intermediate_size"), fields.activation("hidden_act", "gelu"), biased=True),
+        NormSpec("layer", fields.number("layer_norm_eps", 1e-5)),
+        "parallel" if fields.flag("use_parallel_residual", True) else "sequential",
+    )
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
         "max_positions": context,
-        "attention": (LayerAttention(head_dim**-0.5, rope=rope),) * layers,
-        "block": "parallel" if fields.flag("use_parallel_residual", True) else "sequential",
-        "norm_eps": fields.number("layer_norm_eps", 1e-5),
-        "activation": fields.activation("hidden_act", "gelu"),
-        "biases": ATTENTION * fields.flag("attention_bias", True) + MLP,
+        "layers": (layer,) * layers,
+        "final_norm": layer.norm,
         "tied_head": fields.flag("tie_word_embeddings", False),
     }
 

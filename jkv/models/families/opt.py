@@ -1,29 +1,33 @@
 """OPT. The 350M model has its norms after the sums, and narrower token tables."""
 
+from dataclasses import replace
 from typing import Any
 
-from jkv.models.config import LayerAttention
-from jkv.models.families.base import ATTENTION, MLP, Family, read_gpt_shape
-from jkv.models.fields import Fields
+from jkv.models.families.base import ATTENTION, Family, read_gpt_shape
+from jkv.models.families.fields import Fields
+from jkv.models.spec import LayerSpec, MlpSpec, NormSpec
 
 
 def _read(fields: Fields) -> dict[str, Any]:
-    shape = read_gpt_shape(fields)
-    head_dim, layers = shape["head_dim"], shape["num_layers"]
+    vocab, hidden, layers, attention = read_gpt_shape(fields)
     fields.require("layer_norm_elementwise_affine", True)
-    norm_first = fields.flag("do_layer_norm_before", True)
-    embed_size = fields.size("word_embed_proj_dim", shape["hidden_size"])
-    return shape | {
-        "intermediate_size": fields.size("ffn_dim"),
+    norm_first, biased = fields.flag("do_layer_norm_before", True), fields.flag("enable_bias", True)
+    embed_size = fields.size("word_embed_proj_dim", hidden)
+    layer = LayerSpec(
+        replace(attention, biases=ATTENTION * biased),
+        MlpSpec(fields.size("ffn_dim"), fields.activation("activation_function", "relu"), biased=biased),
+        NormSpec("layer", 1e-5),
+        "sequential" if norm_first else "post_norm",
+    )
+    has_final_norm = norm_first and not fields.flag("_remove_final_layer_norm", False)
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
         "max_positions": fields.size("max_position_embeddings", 2048),
-        "attention": (LayerAttention(head_dim**-0.5),) * layers,
-        "block": "sequential" if norm_first else "post_norm",
-        "norm_eps": 1e-5,
-        "final_norm": norm_first and not fields.flag("_remove_final_layer_norm", False),
-        "activation": fields.activation("activation_function", "relu"),
-        "biases": (ATTENTION + MLP) * fields.flag("enable_bias", True),
+        "layers": (layer,) * layers,
+        "final_norm": layer.norm if has_final_norm else None,
         "tied_head": fields.flag("tie_word_embeddings", True),
-        "embed_size": None if embed_size == shape["hidden_size"] else embed_size,
+        "embed_size": None if embed_size == hidden else embed_size,
         "learned_positions": True,
         "position_offset": 2,
     }

@@ -1,0 +1,28 @@
+"""What the device must do to its pool, in order, before the next step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Copy(NamedTuple):
+    source: int  # a block
+    target: int
+
+
+class Offload(NamedTuple):
+    """Sends a page to the host."""
+
+    key: bytes
+    blocks: list[int]
+    planes: int  # any further room in the blocks is padding
+
+
+class Restore(NamedTuple):
+    """Writes plane i of `data` to block `blocks[i]` of the pool's next array, unless that block is -1."""
+
+    blocks: list[int]
+    data: np.ndarray
+
+
+Move = Copy | Offload | Restore

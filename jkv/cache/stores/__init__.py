@@ -1,0 +1,1 @@
+"""Where evicted pages go: host memory, then disk."""

@@ -1,0 +1,44 @@
+"""Which file of the disk cache holds a cache group's page.
+
+A file named after a prefix's hash holds every plane of the model, in order. A model with one group stores its
+pages so, and the first release did for all models. With several groups, a file holds one group's planes, and
+its name is the SHA-256 of the prefix's hash and their numbers.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+import numpy as np
+
+from jkv.cache.groups import CacheLayout
+from jkv.cache.stores.disk import DiskStore
+
+
+class PageFiles:
+    """Takes the keys of `prefixes.page_key`."""
+
+    def __init__(self, store: DiskStore, layout: CacheLayout, plane_bytes: int) -> None:
+        self._store, self._layout, self._plane_bytes = store, layout, plane_bytes
+        self._labels = [json.dumps(group.planes).encode() for group in layout.groups]
+
+    def __contains__(self, key: bytes) -> bool:
+        return key[:-1] in self._store or self._name(key) in self._store
+
+    def read(self, key: bytes) -> np.ndarray | None:
+        planes = self._layout.groups[key[-1]].planes
+        if key[:-1] not in self._store:
+            return self._store.read(self._name(key), len(planes) * self._plane_bytes)
+        whole = self._store.read(key[:-1], self._layout.planes * self._plane_bytes)
+        return None if whole is None else whole.reshape(self._layout.planes, -1)[list(planes)]
+
+    def write(self, key: bytes, data: np.ndarray) -> None:
+        self._store.write(self._name(key), data)
+
+    def write_best_first(self, pages: Iterable[tuple[bytes, np.ndarray]]) -> None:
+        self._store.write_best_first((self._name(key), data) for key, data in pages)
+
+    def _name(self, key: bytes) -> bytes:
+        if len(self._labels) == 1:
+            return key[:-1]
+        return hashlib.sha256(key[:-1] + self._labels[key[-1]]).digest()

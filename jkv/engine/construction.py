@@ -1,0 +1,98 @@
+"""Builds the scheduler and the runner of a loaded model, with the features that the options ask for."""
+
+from typing import NamedTuple
+
+from jkv.cache.manager import CacheManager
+from jkv.cache.sparse import SparseContexts
+from jkv.cache.stores.disk import DiskStore
+from jkv.cache.stores.page_files import PageFiles
+from jkv.cache.stores.tiers import Tiers
+from jkv.engine.keys import page_root
+from jkv.engine.startup import Loaded
+from jkv.errors import InvalidConfig
+from jkv.runtime.batch_builder import BatchBuilder
+from jkv.runtime.defaults import most_drafts
+from jkv.runtime.page_mover import PageMover
+from jkv.runtime.runner import Runner
+from jkv.runtime.sampling.controls import RowControls
+from jkv.runtime.state import Role
+from jkv.scheduling.scheduler import Scheduler
+from jkv.scheduling.timing import StepTimes
+from jkv.speculation.draft_model import DraftModelProposer
+from jkv.speculation.ngrams import NgramProposer
+from jkv.speculation.policy import Speculator
+from jkv.speculation.proposer import Proposer
+
+
+class Components(NamedTuple):
+    scheduler: Scheduler
+    runner: Runner
+    times: StepTimes
+    mover: PageMover
+    tiers: Tiers | None
+    speculator: Speculator | None
+
+
+def build(loaded: Loaded) -> Components:
+    options, device = loaded.options, loaded.device
+    buckets, layout = device.programs["target"].setup.buckets, device.programs["target"].setup.planes.layout
+    root = None
+    if options.prefix_caching:
+        root = page_root(loaded.fingerprint, loaded.checkpoints["target"], device.programs["target"])
+    tiers, times, controls = _tiers(loaded), StepTimes(), RowControls(buckets.rows, buckets.vocab)
+    cache, mover = _cache(loaded, "target", root, tiers), PageMover(device, tiers)
+    # This also compiles the programs that move pages.
+    swap_seconds = (
+        mover.time_round_trip() * layout.tables / layout.page_size if tiers or options.sparse_pages else 0
+    )
+
+    def swapping_is_cheaper() -> bool:
+        """A preempted sequence's pages are cached, and so offloaded when evicted, unless recomputing wins."""
+        return not (tiers and times) or bool(swap_seconds < times.estimate(buckets.tokens) / buckets.tokens)
+
+    speculator = None
+    if options.speculative_model:
+        fixed = options.num_speculative_tokens is not None
+        speculator = Speculator(_proposer(loaded, root, controls), times, most_drafts(options), fixed)
+    scheduler = Scheduler(
+        cache,
+        buckets.rows,
+        buckets.tokens,
+        speculation=speculator,
+        sparse=SparseContexts(cache, options.sparse_pages) if options.sparse_pages else None,
+        keep_preempted=swapping_is_cheaper,
+    )
+    return Components(scheduler, Runner(device, mover, controls), times, mover, tiers, speculator)
+
+
+def _tiers(loaded: Loaded) -> Tiers | None:
+    options, layout = loaded.options, loaded.device.programs["target"].setup.planes.layout
+    for name in ("host_cache_bytes", "disk_cache_bytes"):
+        if 0 < getattr(options, name) < loaded.page_bytes:
+            raise InvalidConfig(f"{name} is too small to hold one page of {loaded.page_bytes} bytes")
+    disk = None
+    if options.disk_cache_dir:
+        store = DiskStore(options.disk_cache_dir, options.disk_cache_bytes)
+        disk = PageFiles(store, layout, loaded.page_bytes // layout.planes)
+    return (
+        Tiers(loaded.page_bytes, options.host_cache_bytes, disk) if disk or options.host_cache_bytes else None
+    )
+
+
+def _cache(loaded: Loaded, role: Role, root: bytes | None, tiers: Tiers | None) -> CacheManager:
+    setup = loaded.device.programs[role].setup
+    layout = setup.planes.layout
+    return CacheManager(
+        layout, layout.to_blocks(loaded.num_pages), setup.buckets.rows, setup.buckets.max_len, root, tiers
+    )
+
+
+def _proposer(loaded: Loaded, root: bytes | None, controls: RowControls) -> Proposer:
+    device = loaded.device
+    if "draft" not in device.programs:
+        return NgramProposer(device, BatchBuilder(device.programs["target"].setup.buckets, controls))
+    setup = device.programs["draft"].setup
+    reach = setup.config.max_positions if setup.config.learned_positions else loaded.max_len
+    return DraftModelProposer(
+        device, BatchBuilder(setup.buckets, controls), _cache(loaded, "draft", root, None), reach
+    )

@@ -1,0 +1,65 @@
+"""Runs a kernel beside its reference on a small case, on the default device."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jkv.kernels.cases import attention_case, verification_case
+from jkv.kernels.interface import LinearKernel, WeightFormat
+from jkv.kernels.linear import XlaLinear
+from pallas_kernels.attention.interface import AttentionKernel, Heads, Scoring
+from pallas_kernels.attention.reference import ReferenceAttention
+from pallas_kernels.verification import reference
+
+# A long decode, drafts, a chunk of several blocks, and a first token.
+_LENGTHS = (1, 1100), (5, 257), (150, 200), (1, 1)
+_WINDOW = 170
+
+
+class Mismatch(Exception):
+    """A kernel's result differs from the reference's."""
+
+
+def _compare(what: str, got: Any, want: Any, tolerance: float) -> None:
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    wrong = ~np.isclose(got, want, rtol=tolerance, atol=tolerance)
+    if wrong.any():
+        raise Mismatch(f"{wrong.sum()} of {wrong.size} {what} differ from the reference's")
+
+
+def _tolerance(dtype: Any) -> float:
+    return 1e-3 if dtype == jnp.float32 else 4e-2
+
+
+def check_attention(kernel: AttentionKernel, uses: Mapping[Heads, Sequence[Scoring]], dtype: Any) -> None:
+    for heads, scoring in dict.fromkeys((heads, each) for heads in uses for each in uses[heads]):
+        # The case's scores have a spread of about 2, and its sequences must outgrow the window.
+        window = scoring.window and min(scoring.window, _WINDOW)
+        small = dataclasses.replace(scoring, scale=heads.dim**-0.5, window=window)
+        case = attention_case(0, heads, small, _LENGTHS, dtype, tokens=256)
+        (out, lse), (want_out, want_lse) = case.run(kernel), case.run(ReferenceAttention())
+        _compare("outputs", out, want_out, _tolerance(dtype))
+        _compare("log-sum-exps", lse, want_lse, _tolerance(dtype))
+
+
+def check_linear(kernel: LinearKernel, weight_format: WeightFormat, dtype: Any) -> None:
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((512, 1024), np.float32) / 32
+    plain = XlaLinear()
+    packed, plain_packed = kernel.pack(matrix, weight_format), plain.pack(matrix, weight_format)
+    for tokens in (8, 256):  # kernels tile decode and prefill differently
+        # Values that bfloat16 holds exactly, since a product with 16-bit weights may round to it.
+        x = rng.standard_normal((tokens, 1024), np.float32).astype(jnp.bfloat16).astype(dtype)
+        live = np.int32(tokens)
+        want = jax.jit(plain.logits)(x.astype(np.float32), plain_packed, live)
+        _compare("products", jax.jit(kernel.apply)(x, [packed], live)[0], want, _tolerance(dtype))
+
+
+def check_verify(verify: Callable) -> None:
+    for one_hot in (False, True):
+        case = verification_case(0, seqs=16, k=3, vocab=9001, one_hot=one_hot)
+        _compare("verdicts", jax.jit(verify)(*case), jax.jit(reference.verify)(*case), 0)

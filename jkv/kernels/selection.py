@@ -1,0 +1,169 @@
+"""Chooses each op's kernel: the first, best first, that serves the shape and passes its check."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jkv.errors import InvalidConfig
+from jkv.kernels import checks
+from jkv.kernels.interface import LinearKernel, WeightFormat
+from jkv.kernels.linear import XlaLinear, warn_once
+from pallas_kernels.attention.blocked import BlockedAttention
+from pallas_kernels.attention.interface import AttentionKernel, Heads, Scoring
+from pallas_kernels.attention.reference import ReferenceAttention
+from pallas_kernels.verification.reference import verify as reference_verify
+
+logger = logging.getLogger(__name__)
+
+BLOCK_SIZES = "JKV_BLOCK_SIZES"
+_CPU_BLOCKS = BlockedAttention(decode_queries=1, prefill_queries=32, tile_keys=128, turn_keys=512)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    attention: AttentionKernel
+    linear: LinearKernel
+    verify: Callable
+    activation_dtype: Any
+
+    def describe(self) -> dict[str, str]:
+        verify = getattr(self.verify, "func", self.verify).__module__.rpartition(".")[2]
+        return {"attention": self.attention.name, "linear": self.linear.name, "verification": verify}
+
+
+def choose_kernels(
+    device: jax.Device,
+    uses: Mapping[Heads, Sequence[Scoring]],
+    weight_format: WeightFormat,
+    *,
+    reference: bool = False,
+    check: bool = True,
+) -> Kernels:
+    """`uses` has the ways in which the layers attend. They share a pool, so one kernel must serve them all.
+
+    `check` runs each candidate on an accelerator, so turn it off for a device that only compiles.
+    """
+    on_cpu = device.platform == "cpu"
+    dtype = (
+        jnp.float32 if on_cpu or "float32" in (weight_format, next(iter(uses)).format.name) else jnp.bfloat16
+    )
+    kernels = Kernels(ReferenceAttention(), XlaLinear(widen=on_cpu), reference_verify, dtype)
+    reasons = ["the reference was asked for"] if reference else []
+    if not reference:
+        offers = (
+            _cpu_offers(reasons) if on_cpu else _accelerator_offers(device, weight_format, dtype, reasons)
+        )
+        tests: dict[str, Callable[[Any], None]] = {
+            "attention": lambda kernel: checks.check_attention(kernel, uses, dtype),
+            "linear": lambda kernel: checks.check_linear(kernel, weight_format, dtype),
+            "verify": checks.check_verify,
+        }
+        chosen: dict[str, Any] = {}
+        for op, kernel in offers:
+            if op in chosen:
+                continue
+            if op == "attention":
+                kernel = _resize(kernel, first=not reasons)
+            name = getattr(kernel, "name", "Pallas")
+            if op == "attention" and (lack := next(filter(None, map(kernel.lacks, uses)), None)):
+                reasons.append(f"{name} attention lacks this shape: {lack}")
+            elif check and not on_cpu and not _passes(device, f"{name} {op}", tests[op], kernel):
+                reasons.append(f"{name} {op} failed its check")
+            else:
+                chosen[op] = kernel
+        kernels = dataclasses.replace(kernels, **chosen)
+    names = ", ".join(f"{op}: {name}" for op, name in kernels.describe().items())
+    logger.info(
+        "Kernels on %s: %s (%s)", device.device_kind, names, "; ".join(reasons) or "the best for this device"
+    )
+    return kernels
+
+
+def _cpu_offers(reasons: list[str]) -> Iterator[tuple[str, Any]]:
+    from jkv.kernels import cpu
+
+    if problem := cpu.why_unavailable():
+        warn_once(f"The CPU vector kernels are not available, so jkv runs several times slower: {problem}")
+        reasons.append("the vector kernels are not available")
+    else:
+        yield "attention", cpu.CpuAttention()
+        yield "linear", cpu.CpuLinear()
+    yield "attention", _CPU_BLOCKS
+
+
+def _accelerator_offers(
+    device: jax.Device, weight_format: WeightFormat, dtype: Any, reasons: list[str]
+) -> Iterator[tuple[str, Any]]:
+    try:
+        yield from _pallas_offers(device, weight_format, dtype, reasons)
+    except (ImportError, AttributeError) as error:  # Pallas is experimental, and changes with JAX
+        logger.warning("THE PALLAS KERNELS DO NOT LOAD, so jkv falls back to slower ones: %s", error)
+        reasons.append("the Pallas kernels do not load")
+    yield "attention", BlockedAttention()
+
+
+def _pallas_offers(
+    device: jax.Device, weight_format: WeightFormat, dtype: Any, reasons: list[str]
+) -> Iterator[tuple[str, Any]]:
+    """Imports on demand, because Pallas would slow every start on a CPU."""
+    platform = device.platform
+    if platform != "tpu":
+        hopper = getattr(device, "compute_capability", None) == "9.0"
+        lack = import_module("pallas_kernels.gpu").lacks_jax(False) if hopper else None
+        if lack or not hopper:
+            reasons.append(lack or "the Pallas kernels need a TPU or a Hopper GPU")
+            return
+    attention, verification, matmul = (
+        import_module(f"pallas_kernels.{op}.{platform}") for op in ("attention", "verification", "matmul")
+    )
+    if platform == "gpu" and dtype == jnp.float32:
+        reasons.append("the GPU attention kernel multiplies in bfloat16, not float32")
+    else:
+        yield "attention", getattr(attention, f"{platform.title()}Attention")()
+    yield "verify", verification.verify
+    if weight_format == "int4" and dtype == jnp.bfloat16:
+        yield "linear", XlaLinear(int4=getattr(matmul, f"{platform.title()}Int4")())
+
+
+def _passes(device: jax.Device, name: str, test: Callable[[Any], None], kernel: Any) -> bool:
+    try:
+        with jax.default_device(device):
+            test(kernel)
+    except Exception as error:  # compilers fail in many ways, and every one has a fallback
+        logger.warning(
+            "KERNEL CHECK FAILED: %s on %s is not used, and a slower kernel takes its place. "
+            "Please report this, with JAX's version (%s). %s: %.2000s",
+            *(name, device.device_kind, jax.__version__, type(error).__name__, error),
+        )
+        return False
+    return True
+
+
+def _resize(kernel: Any, *, first: bool) -> Any:
+    """Applies the user's block sizes. They name fields of the first choice; a fallback takes those it has."""
+    items = [item for item in os.environ.get(BLOCK_SIZES, "").split(",") if item]
+    if not items:
+        return kernel
+    fields = [f.name for f in dataclasses.fields(kernel) if f.type in (int, int | None, "int", "int | None")]
+    sizes = {}
+    for item in items:
+        name, _, value = (part.strip() for part in item.partition("="))
+        if not (value.isdecimal() and len(value) < 8 and int(value) > 0):
+            raise InvalidConfig(f"{BLOCK_SIZES}: {item[:60]!r} is not name=N with N from 1 to 9999999")
+        if name in fields:
+            sizes[name] = int(value)
+        elif first:
+            known = ", ".join(fields) or "none"
+            raise InvalidConfig(
+                f"{BLOCK_SIZES}: {kernel.name} attention has no {name[:60]!r}; it has {known}"
+            )
+    try:
+        return dataclasses.replace(kernel, **sizes)
+    except ValueError as error:
+        raise InvalidConfig(f"{BLOCK_SIZES}: {error}") from None

@@ -1,0 +1,55 @@
+"""The files that a checkpoint holds, and the refusals that their names alone decide."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from jkv.errors import ModelError
+from jkv.models.checkpoints.tensors import INDEX, WEIGHTS
+
+# Everything but config.json and weights that a checkpoint carries. The engine's fingerprint hashes these in
+# this order, so a change here would stop stored batch jobs from resuming.
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+)
+# tokenizer.json replaces these.
+OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+
+
+def check_no_adapter(name: str, has_file: Callable[[str], bool]) -> None:
+    """transformers applies an adapter that it finds beside weights, so they alone are another model."""
+    if found := list(filter(has_file, _ADAPTER_FILES)):
+        raise ModelError(
+            f"{name} holds a PEFT adapter ({', '.join(found)}), which jkv cannot apply. Merge it into its "
+            "base model with PEFT's merge_and_unload, and save that to a new folder. If the weights are "
+            "already merged, or you want the base model, pass a folder without the adapter's files"
+        )
+
+
+def no_config(name: str) -> ModelError:
+    return ModelError(f"{name} has no config.json. jkv reads transformers checkpoints in safetensors")
+
+
+def no_weights(name: str, files: Iterable[str]) -> ModelError:
+    suffixes = {Path(file).suffix for file in files}
+    wanted = f"jkv reads safetensors only: {WEIGHTS}, or shards listed in {INDEX}"
+    if suffixes & {".bin", ".pt", ".pth", ".ckpt", ".pkl"}:
+        return ModelError(
+            f"{name} has only pickle weights, which can run code when loaded. {wanted}. "
+            "If you trust the source, load it in transformers and call save_pretrained"
+        )
+    if ".gguf" in suffixes:
+        return ModelError(f"{name} has GGUF weights. {wanted}. Use the checkpoint that it was made from")
+    return ModelError(f"{name} has no weights. {wanted}")

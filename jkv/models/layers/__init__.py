@@ -1,0 +1,1 @@
+"""The Flax modules that serving, training and calibration share: one for each description in `spec.py`."""

@@ -1,0 +1,46 @@
+"""Attention's projections. Rotating, caching and attending are left to the operations."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxtyping import Array
+
+from jkv.models.layers.base import Params, ParamSpec, Part, projection
+from jkv.models.layers.norm import Norm
+from jkv.models.operations import Operations
+from jkv.models.spec import AttentionSpec
+
+
+class Attention(Part):
+    output = "o"
+
+    @staticmethod
+    def parameters(spec: AttentionSpec, width: int) -> Iterator[ParamSpec]:
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        own_kv = spec.kv_from is None
+        yield from projection("q", (queries, width), ("heads", "hidden"), "q" in spec.biases)
+        for name in ("k", "v") if own_kv else ():
+            yield from projection(
+                name, (keys, width), ("kv_heads", "hidden"), name in spec.biases, spec.kv_heads
+            )
+        if spec.qk_norm:
+            for name in ("q_norm", "k_norm") if own_kv else ("q_norm",):
+                yield from Norm.parameters(spec.qk_norm, name, spec.head_dim, None)
+        yield from projection("o", (width, queries), ("hidden", "heads"), "o" in spec.biases)
+
+    def __init__(self, spec: AttentionSpec, width: int, params: Params) -> None:
+        super().__init__((each for each in self.parameters(spec, width) if "_norm" not in each.name), params)
+        self.spec = spec
+        self.q_norm = Norm(spec.qk_norm, "q_norm", params) if spec.qk_norm else None
+        self.k_norm = Norm(spec.qk_norm, "k_norm", params) if spec.qk_norm and spec.kv_from is None else None
+
+    def __call__(self, x: Array, ops: Operations, cache: Any) -> tuple[Array, Any]:
+        """This device's share of the output, before its bias, and the new cache."""
+        projected = self.project(x, ops, *("qkv" if self.spec.kv_from is None else "q"))
+        q, *kv = (y.reshape(*x.shape[:-1], -1, self.spec.head_dim) for y in projected)
+        if self.q_norm:
+            q = self.q_norm(q)
+        if self.k_norm:
+            kv[0] = self.k_norm(kv[0])
+        heads, cache = ops.attend(self.spec, q, (kv[0], kv[1]) if kv else None, cache)
+        return ops.linear(heads.reshape(projected[0].shape).astype(x.dtype), [self.weight("o")])[0], cache

@@ -1,0 +1,43 @@
+"""The dense feed-forward part."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jkv.models.layers.base import Params, ParamSpec, Part, projection
+from jkv.models.operations import Operations
+from jkv.models.spec import MlpSpec
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+class Mlp(Part):
+    output = "down"
+
+    @staticmethod
+    def parameters(spec: MlpSpec, width: int) -> Iterator[ParamSpec]:
+        for name in _inputs(spec):
+            yield from projection(name, (spec.size, width), ("mlp", "hidden"), spec.biased)
+        yield from projection("down", (width, spec.size), ("hidden", "mlp"), spec.biased)
+
+    def __init__(self, spec: MlpSpec, width: int, params: Params) -> None:
+        super().__init__(self.parameters(spec, width), params)
+        self.spec = spec
+
+    def __call__(self, x: Array, ops: Operations) -> Array:
+        """This device's share of the output, before its bias."""
+        first, *up = self.project(x, ops, *_inputs(self.spec))
+        inner = _ACTIVATIONS[self.spec.activation](first.astype(jnp.float32))
+        return ops.linear((inner * up[0] if up else inner).astype(x.dtype), [self.weight("down")])[0]
+
+
+def _inputs(spec: MlpSpec) -> tuple[str, ...]:
+    return ("gate", "up") if spec.gated else ("up",)

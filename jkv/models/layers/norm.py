@@ -1,0 +1,31 @@
+"""RMSNorm and LayerNorm, always computed in float32."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from jkv.models.layers.base import Axis, Params, ParamSpec
+from jkv.models.spec import NormSpec
+
+
+class Norm(nnx.Module):
+    @staticmethod
+    def parameters(spec: NormSpec, name: str, size: int, axis: Axis = "hidden") -> Iterator[ParamSpec]:
+        for suffix in ("", "_bias") if spec.kind == "layer" else ("",):
+            yield ParamSpec(name + suffix, (size,), (axis,))
+
+    def __init__(self, spec: NormSpec, name: str, params: Params) -> None:
+        self.spec = spec
+        self.scale = nnx.Param(params[name])
+        self.bias = nnx.Param(params[f"{name}_bias"]) if spec.kind == "layer" else None
+
+    def __call__(self, x: Array) -> Array:
+        y, scale = x.astype(jnp.float32), self.scale.get_value().astype(jnp.float32)
+        if self.spec.kind == "layer":
+            y = y - y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.spec.eps)
+        y = y * (scale + self.spec.offset if self.spec.offset else scale)
+        return (y if self.bias is None else y + self.bias.get_value()).astype(x.dtype)

@@ -1,1 +1,0 @@
-"""Picks each op's kernel for the device."""

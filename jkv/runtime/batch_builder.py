@@ -1,0 +1,114 @@
+"""Writes scheduled segments as one model's commands. It only reads sequences, and touches no device."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jkv.cache.tables import TableUpdates
+from jkv.runtime import commands as c
+from jkv.runtime.buckets import Buckets, pieces
+from jkv.runtime.sampling.controls import RowControls
+from jkv.runtime.sampling.masks import Masks
+from jkv.scheduling.step import DraftPlan, Segment
+
+
+class BatchBuilder:
+    def __init__(self, buckets: Buckets, controls: RowControls) -> None:
+        self.buckets, self._controls = buckets, controls
+
+    def forward(self, segments: list[Segment], updates: TableUpdates, drafts: int = 0) -> Iterator[c.Command]:
+        """The step, with room for `drafts` more tokens, after any table updates that do not fit in it."""
+        tokens: list[int] = []
+        ends = []
+        for segment in segments:
+            known = segment.seq.tokens[segment.start : segment.start + segment.count]
+            tokens += known
+            if len(known) < segment.count:
+                tokens += (c.ON_DEVICE,) * (segment.count - len(known))
+            ends.append(len(tokens))
+        batch, seqs = self.buckets.forward(len(tokens) + drafts), len(segments)
+        batch.tokens[: len(tokens)] = tokens
+        batch.row[:seqs] = [each.row for each in segments]
+        batch.kv_len[:seqs] = [each.start + each.count - each.skipped for each in segments]
+        batch.skipped[:seqs] = [each.skipped for each in segments]
+        batch.provisional[:seqs] = [each.provisional for each in segments]
+        batch.query_start[1:] = len(tokens)
+        batch.query_start[1 : seqs + 1] = ends
+        batch.count[...] = seqs
+        yield from self.table_updates(TableUpdates(*_fill(batch.updates, updates)))
+        yield batch
+
+    def table_updates(self, updates: TableUpdates) -> Iterator[TableUpdates]:
+        while len(updates.row):
+            command = self.buckets.table_updates()
+            updates = TableUpdates(*_fill(command, updates))
+            yield command
+
+    def set_row(self, segment: Segment) -> c.SetRow:
+        tokens, biases = segment.seq.tokens, segment.seq.job.request.params.logit_bias
+        command = self.buckets.set_row()
+        command.row[...], command.tokens[: len(tokens)] = segment.row, tokens
+        command.bias_ids[: len(biases)], command.bias_values[: len(biases)] = (
+            list(biases),
+            list(biases.values()),
+        )
+        return command
+
+    def set_masks(self, masks: Masks) -> Iterator[c.SetMasks]:
+        left: Sequence[Any] = masks.rows, masks.depths, masks.bits
+        while len(left[0]):
+            command = self.buckets.set_masks(len(left[0]))
+            left = _fill(command, left)
+            yield command
+
+    def sample(self, segments: list[Segment], ends: list[int], masked: Sequence[int] = ()) -> c.Sample:
+        """`ends` say where the segments end on the token axis. Either all have drafts or none has."""
+        count = len(segments)
+        rows = np.full(self.buckets.seq_bucket(count), self.buckets.rows, np.int32)
+        rows[:count] = [each.row for each in segments]
+        depth = max(len(each.drafts) for each in segments) if segments[0].drafts else 0
+        batch = self.buckets.sample(count, depth, self._controls.gather(rows))
+        batch.row[:], batch.count[...] = rows, count
+        batch.position[:count] = [each.start + each.count for each in segments]
+        for i, segment in enumerate(segments if depth else ()):
+            batch.drafts[i, : len(segment.drafts)] = segment.drafts
+            batch.draft_count[i] = len(segment.drafts)
+        batch.hidden[:count] = ends
+        batch.hidden[:count] -= 1 + batch.draft_count[:count]
+        if masked:
+            batch.masked[:] = np.isin(rows, masked)
+        return batch
+
+    def scores(self, ends: dict[Segment, int]) -> Iterator[tuple[list[Segment], c.Score]]:
+        """The commands for the logprobs of prompt tokens, each with the segment of every token."""
+        wanted = [
+            (segment, end - segment.start - segment.count + place - 1, segment.seq.job.request.prompt[place])
+            for segment, end in ends.items()
+            for place in segment.scores or ()
+        ]
+        for piece in pieces(wanted, self.buckets.score_rows):
+            batch, (segments, hidden, tokens) = self.buckets.score(), zip(*piece, strict=True)
+            batch.hidden[: len(piece)], batch.tokens[: len(piece)] = hidden, tokens
+            batch.alternatives[...] = max(
+                each.seq.job.request.params.prompt_logprobs or 0 for each in set(segments)
+            )
+            batch.count[...] = len(piece)
+            yield list(segments), batch
+
+    def find_ngrams(self, plan: DraftPlan) -> c.FindNgrams:
+        segments, lengths = plan.segments, [each.start + each.count for each in plan.segments]
+        command, count = self.buckets.find_ngrams(len(segments), max(lengths)), len(segments)
+        command.row[:count], command.length[:count] = [each.row for each in segments], lengths
+        command.provisional[:count] = [each.provisional for each in segments]
+        command.slots[:count] = [each.draft_slots for each in segments]
+        command.lengths[:], command.room[...] = plan.lengths, plan.room
+        return command
+
+
+def _fill(command: Sequence[np.ndarray], columns: Sequence[Any]) -> list[Any]:
+    """Copies as many entries as fit into a blank command, and returns the rest."""
+    size = len(command[0])
+    for blank, column in zip(command, columns, strict=True):
+        blank[: len(column)] = column[:size]
+    return [column[size:] for column in columns]

@@ -1,0 +1,100 @@
+"""The programs that run the model's layers, as pure functions of one device's share of the state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jkv.cache.tables import TableUpdates
+from jkv.models.decoder import Decoder
+from jkv.runtime import commands as c
+from jkv.runtime.paged_ops import Calibrating, CalibrationOps, LayerCache, PagedOps, Plane
+from jkv.runtime.state import Cache, DraftCounts, Setup, State
+from pallas_kernels.attention.interface import Ragged
+from pallas_kernels.attention.reference import locate
+
+
+def forward(setup: Setup, decoder: Decoder, state: State, batch: c.Forward) -> tuple[State, c.Forwarded]:
+    buckets, tables, counts = setup.buckets, state.tables.updated(batch.updates), state.draft_counts
+    if counts is not None:
+        batch = batch._replace(kv_len=batch.kv_len - batch.provisional * counts.rejected[batch.row])
+        if setup.role == "target":
+            batch = _with_drafts(batch, counts.proposed)
+            counts = DraftCounts(jnp.zeros_like(counts.proposed), counts.rejected)
+    ragged = Ragged(tables.blocks, batch.row, batch.query_start, batch.kv_len, batch.count)
+    seq, place = locate(ragged, len(batch.tokens))
+    live, place = place >= 0, place.clip(0)
+    rows, positions = jnp.where(live, batch.row[seq], buckets.rows), place + batch.skipped[seq]
+    tokens = jnp.where(batch.tokens == c.ON_DEVICE, state.history[rows, positions], batch.tokens)
+
+    def addresses(table: int) -> tuple[Array, Array]:
+        """Each sequence's row in this table, and each token's slot."""
+        blocks = tables.blocks[table * buckets.rows + rows, place // buckets.page_size]
+        slots = jnp.where(live, blocks * buckets.page_size + place % buckets.page_size, -1)
+        return table * buckets.rows + batch.row, slots
+
+    # A stream that can outrun training needs exact angles. Any other should round as training did.
+    exact = setup.options.sink_tokens > 0 or buckets.max_len > setup.config.max_positions
+    # Without the barrier, XLA computes the cosines again in every layer.
+    angles = jax.lax.optimization_barrier([rope.angles(positions, exact) for rope in setup.ropes])
+    ops = PagedOps(setup, batch.query_start[-1], positions, rows, ragged, angles)
+    hidden, cache, scores = _run_layers(
+        decoder, ops, tokens, state.cache, list(map(addresses, range(buckets.tables)))
+    )
+
+    state = state._replace(
+        cache=cache,
+        tables=tables,
+        hidden=jax.lax.dynamic_update_slice(state.hidden, hidden, (0, 0)),
+        history=state.history.at[rows, positions].set(tokens, mode="drop"),
+        draft_counts=counts,
+    )
+    # A token attends to itself, so a key or value that is not finite shows in its own hidden state.
+    return state, c.Forwarded(jnp.isfinite(hidden.astype(jnp.float32).sum(-1)) | ~live, scores)
+
+
+def _with_drafts(batch: c.Forward, proposed: Array) -> c.Forward:
+    """Opens a gap on the token axis after each sequence, for the drafts that wait in its history."""
+    drafts = jnp.where(jnp.arange(len(batch.row)) < batch.count, proposed[batch.row], 0)
+    starts = batch.query_start.at[1:].add(jnp.cumsum(drafts))
+    index = jnp.arange(len(batch.tokens))
+    seq = jnp.minimum((index[:, None] >= starts[1:]).sum(1), len(drafts) - 1)
+    source = batch.query_start[seq] + index - starts[seq]
+    tokens = jnp.where(source < batch.query_start[seq + 1], batch.tokens[source], c.ON_DEVICE)
+    return batch._replace(tokens=tokens, query_start=starts, kv_len=batch.kv_len + drafts)
+
+
+def _run_layers(
+    decoder: Decoder, ops: PagedOps, tokens: Array, cache: Cache, addresses: list[tuple[Array, Array]]
+) -> tuple[Array, Cache, Array | None]:
+    """Hands each layer its planes and the arrays that hold them, which other layers may share."""
+    layout, pool = ops.setup.planes.layout, list(cache.pool)
+    tables, arrays = zip(*map(layout.locate, range(layout.planes)), strict=True)
+    planes = [
+        Plane(*addresses[t], *each) for t, *each in zip(tables, cache.bases, cache.sketches, strict=True)
+    ]
+    x = decoder.embed(tokens, ops)
+    for layer, own in enumerate(ops.setup.planes.of_layer):
+        mine = slice(own.start, own.stop)
+        used = list(dict.fromkeys(arrays[mine]))
+        x, new = decoder.layer(layer, x, ops, LayerCache([pool[array] for array in used], planes[mine]))
+        planes[mine] = new.planes
+        for array, pages in zip(used, new.arrays, strict=True):
+            pool[array] = pages
+    scores = [plane.page_scores for plane in planes if plane.page_scores is not None]
+    cache = Cache(pool, cache.bases, [plane.sketch for plane in planes])
+    return decoder.finish(x), cache, jnp.stack(scores) if scores else None
+
+
+def calibrate(setup: Setup, decoder: Decoder, state: State, text: c.Calibrate) -> tuple[State, None]:
+    ops = CalibrationOps(setup, jnp.int32(len(text.tokens)), text.positions, text.weight)
+    bases: list[Any] = list(state.cache.bases)
+    before = [Calibrating(bases[own.start : own.stop]) for own in setup.planes.of_layer]
+    for own, layer in zip(setup.planes.of_layer, decoder(text.tokens, ops, before)[1], strict=True):
+        bases[own.start : own.stop] = layer.bases
+    return state._replace(cache=state.cache._replace(bases=bases)), None
+
+
+def update_tables(setup: Setup, decoder: Decoder, state: State, updates: TableUpdates) -> tuple[State, None]:
+    return state._replace(tables=state.tables.updated(updates)), None

@@ -1,0 +1,49 @@
+"""The tokens that each sequence may draw. Grammars and `min_tokens` are both masks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jkv.errors import GenerationError
+from jkv.scheduling.step import Segment
+from jkv.text.grammar import fill_masks
+
+
+class Masks(NamedTuple):
+    """A segment has one mask for each draft that it verifies, and one for the token after them."""
+
+    rows: list[int]
+    depths: list[int]
+    bits: np.ndarray
+    failures: list[tuple[Segment, GenerationError]]
+
+
+def make_masks(segments: list[Segment], words: int) -> Masks:
+    """The host must have committed every earlier token of these segments."""
+    masked = [each for each in segments if each.seq.matcher or _stops_banned(each) > 0]
+    rows, depths, firsts = list[int](), list[int](), []
+    for segment in masked:
+        firsts.append(len(rows))
+        rows += [segment.row] * (len(segment.drafts) + 1)
+        depths += range(len(segment.drafts) + 1)
+    bits = np.full((len(rows), words), 2**32 - 1, np.uint32)
+    guided, jobs = [], []
+    for segment, first in zip(masked, firsts, strict=True):
+        if matcher := segment.seq.matcher:
+            # An illegal draft stays: it has to be rejected, for the draw after it to be unbiased.
+            guided.append(segment)
+            jobs.append((matcher, first, segment.drafts))
+            continue
+        last = first + min(_stops_banned(segment), len(segment.drafts) + 1)
+        for token in segment.seq.job.request.stop_token_ids:
+            bits[first:last, token // 32] &= ~np.uint32(1 << token % 32)
+    failures = fill_masks(bits, jobs) if jobs else {}
+    return Masks(rows, depths, bits, [(guided[index], error) for index, error in failures.items()])
+
+
+def _stops_banned(segment: Segment) -> int:
+    """How many of the next tokens come too early to be a stop token."""
+    request = segment.seq.job.request
+    if not (request.params.min_tokens and request.stop_token_ids):
+        return 0
+    return len(request.prompt) + request.params.min_tokens - segment.start - segment.count

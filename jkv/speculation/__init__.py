@@ -1,0 +1,1 @@
+"""Speculative decoding: how many tokens to draft, and the proposers that draft them."""

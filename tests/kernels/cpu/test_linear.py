@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jkv.kernels.checks import check_linear
+from jkv.kernels.cpu import CpuLinear
+from jkv.kernels.weight_formats import GROUP, quantize_int4, quantize_int8
+
+FORMATS = ["float32", "bfloat16", "int8", "int4"]
+kernel = CpuLinear()
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def stored(matrix, weight_format):
+    """The float64 values that the format keeps."""
+    if weight_format == "int8":
+        codes, scales = quantize_int8(matrix)
+        return codes * scales[:, None].astype(np.float64)
+    if weight_format == "int4":
+        codes, scales = quantize_int4(matrix)
+        return (codes * np.repeat(scales.astype(np.float64), GROUP, 1))[:, : matrix.shape[1]]
+    return matrix.astype(jnp.dtype(weight_format)).astype(np.float64)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize(("tokens", "inputs"), [(32, 75), (131, 1504)])
+def test_products_equal_numpy_at_every_tile_size_and_ignore_padding(weight_format, tokens, inputs):
+    matrices = [normal(outputs, outputs, inputs) * inputs**-0.5 for outputs in (5, 64, 91)]
+    weights = [kernel.pack(matrix, weight_format) for matrix in matrices]
+    given = normal(0, tokens, inputs)
+    if weight_format == "bfloat16":  # so that it does not matter whether the processor rounds them
+        given = stored(given, "bfloat16").astype(np.float32)
+    expected = [given @ stored(matrix, weight_format).T for matrix in matrices]
+    apply = jax.jit(kernel.apply)
+    atol = 3e-4 if weight_format.startswith("int") else 2e-5  # these round activations to 16 bits
+    for live in [*range(9), 23, tokens - 1, tokens]:
+        x = given.copy()
+        x[live:] = np.nan
+        for got, want in zip(map(np.asarray, apply(x, weights, live)), expected, strict=True):
+            np.testing.assert_allclose(got[:live], want[:live], atol=atol, rtol=0)
+            assert np.isfinite(got).all()
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_the_kernel_benchmark_s_check_passes(weight_format):
+    check_linear(kernel, weight_format, jnp.float32)
+
+
+def test_activations_are_kept_or_rounded_to_the_nearest_bfloat16_alike_in_every_batch():
+    x, identity = normal(0, 20, 70), kernel.pack(np.eye(70, dtype=np.float32), "bfloat16")
+    together = np.asarray(kernel.logits(x, identity, 20))
+    assert np.array_equal(together, x) or np.array_equal(together, stored(x, "bfloat16"))
+    np.testing.assert_array_equal(kernel.logits(x[:1], identity, 1), together[:1])
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_extreme_rows_neither_overflow_nor_touch_their_batch_mates(weight_format):
+    matrix = np.ones((16, 8192), np.float32)
+    x = np.array([1, -(2.0**66), 2.0**-66, 0, np.nan, np.inf, 1], np.float32)[:, None] * matrix[0]
+    got = np.asarray(kernel.logits(x, kernel.pack(matrix, weight_format), 7))
+    sound = [0, 1, 2, 3, 6]
+    np.testing.assert_allclose(got[sound], x[sound] @ stored(matrix, weight_format).T, rtol=1e-3)
+    assert not np.isfinite(got[4:6]).any()
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_rows_are_the_stored_values(weight_format):
+    matrix, ids = normal(0, 37, 99), np.array([36, 0, 15, 16, 9, 9])
+    got = jax.jit(kernel.rows)(kernel.pack(matrix, weight_format), ids)
+    np.testing.assert_allclose(got, stored(matrix, weight_format)[ids], rtol=1e-6)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
+def test_pack_takes_any_float_view_and_agrees_with_shapes(weight_format, dtype):
+    matrix = normal(0, 70, 40).astype(dtype).T[3:]
+    packed = kernel.pack(matrix, weight_format)
+    assert jax.eval_shape(lambda: packed) == kernel.shapes(matrix.shape, weight_format)
+    plain = kernel.pack(np.array(matrix, np.float32, order="C"), weight_format)
+    np.testing.assert_array_equal(packed.words, plain.words)
+
+
+def test_jax_takes_packed_weights_without_a_copy():
+    packed = kernel.pack(normal(0, 200, 300), "bfloat16")
+    assert jax.device_put(packed).words.unsafe_buffer_pointer() == packed.words.ctypes.data
+
+
+def test_logits_are_float32_and_products_keep_the_input_dtype():
+    x, matrix = normal(0, 3, 32).astype(jnp.bfloat16), normal(1, 20, 32)
+    weight = kernel.pack(matrix, "float32")
+    np.testing.assert_allclose(kernel.logits(x, weight, 3), x.astype(np.float32) @ matrix.T, atol=1e-5)
+    assert kernel.apply(x, [weight], 3)[0].dtype == jnp.bfloat16
+
+
+def test_a_matrix_of_the_wrong_width_is_refused():
+    with pytest.raises(ValueError, match="33 inputs"):
+        kernel.apply(normal(0, 1, 33), [kernel.pack(normal(0, 16, 32), "bfloat16")], 1)
+
+
+def test_eight_devices_call_at_once():
+    mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+    x, matrix = normal(0, 8 * 7, 256), normal(1, 512, 256) / 16
+    rows, whole = jax.P("x"), jax.P()
+    product = jax.jit(
+        jax.shard_map(
+            lambda x, w: kernel.logits(x, w, 7),
+            mesh=mesh,
+            in_specs=(rows, whole),
+            out_specs=rows,
+            check_vma=False,
+        )
+    )
+    weight, want = kernel.pack(matrix, "float32"), x @ matrix.T
+    for got in [product(x, weight) for _ in range(30)]:
+        np.testing.assert_allclose(got, want, atol=2e-5)
