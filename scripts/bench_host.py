@@ -1,6 +1,7 @@
 """What the host costs: the time of a step, how busy it keeps a device, and the start of `jkv generate`."""
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -92,6 +93,7 @@ def _keep_busy(model: str, options: dict, params: dict, beams: int) -> dict[str,
         engine.add(request(beam_width=beams, max_tokens=1000))
     for _ in range(256 - beams):
         engine.add(waiting.pop())
+    gc.freeze()  # as a server's engine does once it is warm
     marks = []
     for steps in (200, 1200):
         while device.steps < steps:

@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jkv.bench.kernel_work import CONTIGUOUS, Work
+from jkv.bench.kernel_work import CONTIGUOUS, TimedCall
 
 Row = dict[str, Any]
 _ROUNDS = 15
 _MOST_LAYERS = 32
 
 
-def _timer(work: Work, uncached: int, seconds: float) -> Callable[[], float]:
+def _timer(work: TimedCall, uncached: int, seconds: float) -> Callable[[], float]:
     """A function that measures the seconds of one run.
 
     One program runs the work on several copies of what it streams, as a model's layers would. That keeps
@@ -53,7 +53,7 @@ def _timer(work: Work, uncached: int, seconds: float) -> Callable[[], float]:
     return timer
 
 
-def time_work(works: Iterable[Work], uncached: int, seconds: float) -> Iterator[Row]:
+def time_work(works: Iterable[TimedCall], uncached: int, seconds: float) -> Iterator[Row]:
     """A row for each work. One that fails its check or its compiler has an `error` in place of a time."""
     order = random.Random(0)  # so that no work always follows the same one
     for _, group in itertools.groupby(works, lambda work: (work.op, work.shape)):

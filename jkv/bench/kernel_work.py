@@ -60,7 +60,7 @@ CPU_SIZES = _sizes(
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class TimedCall:
     """`run(stored(), *inputs())` is timed. Works with the same op and shape are timed in alternation."""
 
     op: str
@@ -102,14 +102,14 @@ def _attention_cost(heads: Heads, groups: Groups, dtype: Any) -> dict[str, Any]:
     return {"bytes": moved, "operations": 4 * width * pairs}
 
 
-def _paged(shape: str, groups: Groups, kernel: AttentionKernel, heads: Heads, dtype: Any, label: str) -> Work:
+def _paged(shape: str, groups: Groups, kernel: AttentionKernel, heads: Heads, dtype: Any, label: str) -> TimedCall:
     lengths = [(q, length) for n, q, length in groups for _ in range(n)]
     batch: Any = shuffled_batch(np.random.default_rng(0), lengths, heads.page_size, len(lengths))
     if label.startswith(CONTIGUOUS):
         batch.table[batch.table > 0] = 1 + np.arange(batch.table.max())
     queries = -(-int(batch.query_start[-1]) // 8) * 8, heads.kv_heads * heads.group, heads.dim
     scoring = Scoring(heads.dim**-0.5)
-    return Work(
+    return TimedCall(
         *("attention", shape, f"{kernel.name}, {label}", heads.format.name),
         run=functools.partial(kernel.attend, heads, scoring),
         stored=lambda: _pool(kernel, heads, dtype, int(batch.table.max()) + 1),
@@ -127,7 +127,7 @@ def _check_attention(kernel: Any, heads: Heads, scoring: Scoring, dtype: Any) ->
 _check_linear = functools.cache(checks.check_linear)
 
 
-def _dense(shape: str, groups: Groups, heads: Heads, dtype: Any, platform: str) -> Work:
+def _dense(shape: str, groups: Groups, heads: Heads, dtype: Any, platform: str) -> TimedCall:
     heads = dataclasses.replace(heads, format=FORMATS[jnp.dtype(dtype).name])
     backend: Any = "cudnn" if platform == "gpu" else "xla"
 
@@ -137,7 +137,7 @@ def _dense(shape: str, groups: Groups, heads: Heads, dtype: Any, platform: str) 
             for q, (k, v) in zip(queries, caches, strict=True)
         ]
 
-    return Work(
+    return TimedCall(
         *("attention", shape, f"dense {backend}", heads.format.name),
         run=run,
         stored=lambda: [
@@ -150,10 +150,10 @@ def _dense(shape: str, groups: Groups, heads: Heads, dtype: Any, platform: str) 
     )
 
 
-def _write(kernel: AttentionKernel, heads: Heads, dtype: Any, tokens: int, step: int) -> Work:
+def _write(kernel: AttentionKernel, heads: Heads, dtype: Any, tokens: int, step: int) -> TimedCall:
     """Tokens `step` slots apart: one to a page for decode, side by side for prefill."""
     shape = tokens, heads.kv_heads, heads.dim
-    return Work(
+    return TimedCall(
         *("page write", f"{'prefill' if step == 1 else 'decode'} {tokens}", kernel.name, heads.format.name),
         run=functools.partial(kernel.write, heads),
         stored=lambda: _pool(kernel, heads, dtype, tokens * step // heads.page_size + 1),
@@ -168,15 +168,15 @@ def _write(kernel: AttentionKernel, heads: Heads, dtype: Any, tokens: int, step:
     )
 
 
-def _linear(kernels: Kernels, weight_format: WeightFormat, sizes: Sizes) -> Iterator[Work]:
+def _linear(kernels: Kernels, weight_format: WeightFormat, sizes: Sizes) -> Iterator[TimedCall]:
     kernel, dtype, (outputs, inputs) = kernels.linear, kernels.activation_dtype, sizes.matrix
 
     @functools.cache
     def packed() -> Any:
         return kernel.pack(np.random.default_rng(0).standard_normal(sizes.matrix, np.float32), weight_format)
 
-    def work(tokens: int) -> Work:
-        return Work(
+    def work(tokens: int) -> TimedCall:
+        return TimedCall(
             *("linear", f"{tokens}x{inputs}x{outputs}", kernel.name, weight_format),
             run=lambda weight, x, live: kernel.apply(x, [weight], live),
             stored=packed,
@@ -189,12 +189,12 @@ def _linear(kernels: Kernels, weight_format: WeightFormat, sizes: Sizes) -> Iter
     return map(work, sizes.tokens)
 
 
-def _verification(name: str, verify: Callable, seqs: int, vocab: int) -> Work:
+def _verification(name: str, verify: Callable, seqs: int, vocab: int) -> TimedCall:
     """Every draft is accepted, so every logit has to be read."""
     _, drafts = verification_case(0, seqs, _DRAFTS, 8, one_hot=True)
     count, mode = (np.full(seqs, value, np.int32) for value in (_DRAFTS, reference.UNSEEDED))
     arrays: Any = {"tokens": np.abs(drafts.tokens), "count": count, "mode": mode, "coins": drafts.coins * 0}
-    return Work(
+    return TimedCall(
         *("verification", f"{seqs}x{_DRAFTS}x{vocab}", name, "float32"),
         run=lambda logits, drafts: verify(logits[0], drafts._replace(logits=logits[1])),
         stored=lambda: [_random((seqs, k, vocab), jnp.float32) for k in (_DRAFTS + 1, _DRAFTS)],
@@ -205,9 +205,9 @@ def _verification(name: str, verify: Callable, seqs: int, vocab: int) -> Work:
     )
 
 
-def _limits(sizes: Sizes, dtype: Any) -> Iterator[Work]:
+def _limits(sizes: Sizes, dtype: Any) -> Iterator[TimedCall]:
     side, rows = sizes.square, sizes.uncached // 4096
-    yield Work(
+    yield TimedCall(
         *("limit", "sum of an array", "XLA", "float32"),
         run=lambda x: x.sum(1),
         stored=lambda: _random((rows, 1024), jnp.float32),
@@ -215,7 +215,7 @@ def _limits(sizes: Sizes, dtype: Any) -> Iterator[Work]:
         bytes=sizes.uncached,
         operations=0,
     )
-    yield Work(
+    yield TimedCall(
         *("limit", f"{side}x{side}x{side}", "XLA", jnp.dtype(dtype).name),
         run=jnp.dot,
         stored=lambda: _random((side, side), dtype),
@@ -225,7 +225,7 @@ def _limits(sizes: Sizes, dtype: Any) -> Iterator[Work]:
     )
 
 
-def all_work(device: jax.Device, heads: Heads, sizes: Sizes) -> Iterator[Work]:
+def all_work(device: jax.Device, heads: Heads, sizes: Sizes) -> Iterator[TimedCall]:
     """The kernels that the engine would choose here, and their yardsticks. `heads` is in bfloat16."""
 
     def choose(heads: Heads, weight_format: WeightFormat = "bfloat16") -> Kernels:

@@ -53,7 +53,7 @@ class CacheGroup(NamedTuple):
     tables: range  # one for each block of a page
 
 
-class CacheLayout:
+class Grouping:
     def __init__(self, planes: Sequence[Retention]) -> None:
         """Takes each plane's retention rule, in the order of the layers."""
         members: dict[Retention, list[int]] = {}

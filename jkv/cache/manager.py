@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jkv.cache.groups import CacheLayout
+from jkv.cache.groups import Grouping
 from jkv.cache.lease import GONE, Lease
 from jkv.cache.moves import Copy, Move, Offload, Restore
 from jkv.cache.pool import PagePool
@@ -19,7 +19,7 @@ class CacheManager:
 
     def __init__(
         self,
-        layout: CacheLayout,
+        grouping: Grouping,
         blocks: int,
         rows: int,
         max_tokens: int,
@@ -27,13 +27,17 @@ class CacheManager:
         tiers: Tiers | None = None,
     ) -> None:
         """`root` names the model and its settings; None turns prefix caching off."""
-        self.layout, self.page_size = layout, layout.page_size
+        self.grouping, self.page_size = grouping, grouping.page_size
         self.pool = PagePool(blocks, self._evicted)
-        self.tables = PageTables(np.zeros((layout.tables * rows, -(-max_tokens // self.page_size)), np.int32))
+        self.tables = PageTables(
+            np.zeros((grouping.tables * rows, -(-max_tokens // self.page_size)), np.int32)
+        )
         self._rows, self._tiers = rows, tiers
-        self._prefixes = None if root is None else PrefixIndex(layout, self.pool, root, tiers)
-        self._widths = [len(group.tables) for group in layout.groups]
-        self._windows = [(i, each.retention) for i, each in enumerate(layout.groups) if each.retention.window]
+        self._prefixes = None if root is None else PrefixIndex(grouping, self.pool, root, tiers)
+        self._widths = [len(group.tables) for group in grouping.groups]
+        self._windows = [
+            (i, each.retention) for i, each in enumerate(grouping.groups) if each.retention.window
+        ]
         self._changed: list[tuple[int, int]] = []
         self._moves: list[Move] = []
 
@@ -49,8 +53,8 @@ class CacheManager:
         """Whether a sequence that starts from `hit` can reach `tokens` and leave `spare` columns free."""
         refs = self.pool.refs
         shared = sum(self._widths[group] for (group, _), page in hit.on_device.items() if refs[page])
-        needed = spare * self.layout.tables - shared
-        for width, (retention, _, _) in zip(self._widths, self.layout.groups, strict=True):
+        needed = spare * self.grouping.tables - shared
+        for width, (retention, _, _) in zip(self._widths, self.grouping.groups, strict=True):
             passed = max(
                 min(retention.first_live(hit.tokens), hit.tokens // self.page_size) - retention.sink_pages, 0
             )
@@ -68,8 +72,8 @@ class CacheManager:
             restored[group, column] = page = self.pool.allocate(self._widths[group])
             self._assign(lease, group, column, page)
         for (group, column), page in restored.items():
-            blocks = np.repeat(self.pool.blocks[page], self.layout.arrays).tolist()
-            planes = len(self.layout.groups[group].planes)
+            blocks = np.repeat(self.pool.blocks[page], self.grouping.arrays).tolist()
+            planes = len(self.grouping.groups[group].planes)
             self._moves.append(Restore(blocks[:planes], hit.elsewhere[group, column][1].reshape(planes, -1)))
             self.pool.publish(page, page_key(lease.hashes[column], group))
         if self._tiers:
@@ -81,7 +85,7 @@ class CacheManager:
         """Starts from the donor's first `tokens`, if it still has their pages."""
         pages = {
             (index, column): donor.pages[index][column]
-            for index, group in enumerate(self.layout.groups)
+            for index, group in enumerate(self.grouping.groups)
             for column in group.retention.live_columns(tokens)
         }
         if GONE in pages.values():
@@ -113,23 +117,20 @@ class CacheManager:
         """
         if lease.borrowed and not self._own_last_column(lease):
             return 0
-        columns = lease.pages[0]
-        room = len(columns) * self.page_size - lease.computed + lease.skipped
-        while room < count and self.pool.available >= (spare + 1) * self.layout.tables:
+        room = len(lease.pages[0]) * self.page_size - lease.computed + lease.skipped
+        while room < count and self.pool.available >= (spare + 1) * self.grouping.tables:
             for group, pages in enumerate(lease.pages):
                 pages.append(GONE)
                 self._assign(lease, group, len(pages) - 1, self.pool.allocate(self._widths[group]))
             room += self.page_size
-        count = min(count, room)
+        if room < count:
+            count = room
         lease.computed += count
         return count
 
     def shrink(self, lease: Lease, count: int) -> None:
-        """Gives back the last `count` slots."""
+        """Gives back the last `count` slots. It keeps their page, which the next few tokens will need."""
         lease.computed -= count
-        while (len(lease.pages[0]) - 1) * self.page_size >= lease.computed:
-            for pages in lease.pages:
-                self.pool.release(pages.pop())
 
     def confirm(self, lease: Lease, tokens: int) -> None:
         """The first `tokens` are written: others may now use them, and the windows move on."""
@@ -221,14 +222,14 @@ class CacheManager:
     def _assign(self, lease: Lease, group: int, column: int, page: int) -> None:
         assert lease.row is not None
         lease.pages[group][column] = page
-        for table, block in zip(self.layout.groups[group].tables, self.pool.blocks[page], strict=True):
+        for table, block in zip(self.grouping.groups[group].tables, self.pool.blocks[page], strict=True):
             row = table * self._rows + lease.row
             if self.tables.blocks[row, column] != block:
                 self.tables.blocks[row, column] = block
                 self._changed.append((row, column))
 
     def _offload(self, page: int, key: bytes) -> Offload:
-        return Offload(key, self.pool.blocks[page], len(self.layout.groups[key[-1]].planes))
+        return Offload(key, self.pool.blocks[page], len(self.grouping.groups[key[-1]].planes))
 
     def _evicted(self, page: int, key: bytes) -> None:
         if self._tiers and self._tiers.expect(key):

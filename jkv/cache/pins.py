@@ -13,7 +13,7 @@ MAX_PINS = 1024
 
 class Pins:
     def __init__(self, cache: CacheManager) -> None:
-        self._cache, self._to_pages = cache, cache.layout.to_pages
+        self._cache, self._to_pages = cache, cache.grouping.to_pages
         self._limit = int(cache.pool.size * POOL_SHARE)
         self._blocks: Counter[int] = Counter()
         self._held: dict[int, tuple[float, list[int]]] = {}
@@ -26,7 +26,7 @@ class Pins:
     def check(self, tokens: int) -> None:
         """Refuses at once a prefix that could never be pinned."""
         whole = tokens - tokens % self._cache.page_size
-        groups = self._cache.layout.groups
+        groups = self._cache.grouping.groups
         blocks = sum(len(group.tables) * len(group.retention.live_columns(whole)) for group in groups)
         if blocks > self._limit:
             raise InvalidRequest(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jkv.cache.groups import CacheLayout
+from jkv.cache.groups import Grouping
 from jkv.cache.lease import Lease
 from jkv.cache.pool import PagePool
 from jkv.cache.stores.tiers import Tiers
@@ -39,10 +39,10 @@ MISS = Hit(0, {}, {})
 
 
 class PrefixIndex:
-    def __init__(self, layout: CacheLayout, pool: PagePool, root: bytes, tiers: Tiers | None) -> None:
+    def __init__(self, grouping: Grouping, pool: PagePool, root: bytes, tiers: Tiers | None) -> None:
         """`root` names the model and whatever else shapes a page's bytes."""
-        self._groups = [group.retention for group in layout.groups]
-        self._page_size = layout.page_size
+        self._groups = [group.retention for group in grouping.groups]
+        self._page_size = grouping.page_size
         self._pool, self._root, self._tiers = pool, root, tiers
         self._promised: dict[bytes, Lease] = {}  # prompt columns that a running sequence will publish
 

@@ -35,7 +35,10 @@ class Components(NamedTuple):
 
 def build(loaded: Loaded) -> Components:
     options, device = loaded.options, loaded.device
-    buckets, layout = device.programs["target"].setup.buckets, device.programs["target"].setup.planes.layout
+    buckets, grouping = (
+        device.programs["target"].setup.buckets,
+        device.programs["target"].setup.planes.grouping,
+    )
     root = None
     if options.prefix_caching:
         root = page_root(loaded.fingerprint, loaded.checkpoints["target"], device.programs["target"])
@@ -43,7 +46,7 @@ def build(loaded: Loaded) -> Components:
     cache, mover = _cache(loaded, "target", root, tiers), PageMover(device, tiers)
     # This also compiles the programs that move pages.
     swap_seconds = (
-        mover.time_round_trip() * layout.tables / layout.page_size if tiers or options.sparse_pages else 0
+        mover.time_round_trip() * grouping.tables / grouping.page_size if tiers or options.sparse_pages else 0
     )
 
     def swapping_is_cheaper() -> bool:
@@ -66,14 +69,14 @@ def build(loaded: Loaded) -> Components:
 
 
 def _tiers(loaded: Loaded) -> Tiers | None:
-    options, layout = loaded.options, loaded.device.programs["target"].setup.planes.layout
+    options, grouping = loaded.options, loaded.device.programs["target"].setup.planes.grouping
     for name in ("host_cache_bytes", "disk_cache_bytes"):
         if 0 < getattr(options, name) < loaded.page_bytes:
             raise InvalidConfig(f"{name} is too small to hold one page of {loaded.page_bytes} bytes")
     disk = None
     if options.disk_cache_dir:
         store = DiskStore(options.disk_cache_dir, options.disk_cache_bytes)
-        disk = PageFiles(store, layout, loaded.page_bytes // layout.planes)
+        disk = PageFiles(store, grouping, loaded.page_bytes // grouping.planes)
     return (
         Tiers(loaded.page_bytes, options.host_cache_bytes, disk) if disk or options.host_cache_bytes else None
     )
@@ -81,9 +84,9 @@ def _tiers(loaded: Loaded) -> Tiers | None:
 
 def _cache(loaded: Loaded, role: Role, root: bytes | None, tiers: Tiers | None) -> CacheManager:
     setup = loaded.device.programs[role].setup
-    layout = setup.planes.layout
+    grouping = setup.planes.grouping
     return CacheManager(
-        layout, layout.to_blocks(loaded.num_pages), setup.buckets.rows, setup.buckets.max_len, root, tiers
+        grouping, grouping.to_blocks(loaded.num_pages), setup.buckets.rows, setup.buckets.max_len, root, tiers
     )
 
 

@@ -73,7 +73,9 @@ class Engine:
         return self._scheduler.pins.release(request_id)
 
     def has_work(self) -> bool:
-        return bool(self._scheduler.jobs or self._compiling or self._last or self._scheduler.reporter.events)
+        return bool(
+            self._scheduler.parents or self._compiling or self._last or self._scheduler.reporter.events
+        )
 
     def step(self) -> list[Event]:
         scheduler, reporter = self._scheduler, self._scheduler.reporter
@@ -134,17 +136,17 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         scheduler, reporter, speculator = self._scheduler, self._scheduler.reporter, self._speculator
         scheduler.pins.expire()
-        pool, layout = scheduler.cache.pool, scheduler.cache.layout
+        pool, grouping = scheduler.cache.pool, scheduler.cache.grouping
         in_use = pool.size - pool.available
         drafted, accepted = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
         return {
-            "pages_total": layout.to_pages(pool.size),
-            "pages_in_use": layout.to_pages(in_use),
-            "pages_cached": layout.to_pages(in_use + pool.cached) - layout.to_pages(in_use),
+            "pages_total": grouping.to_pages(pool.size),
+            "pages_in_use": grouping.to_pages(in_use),
+            "pages_cached": grouping.to_pages(in_use + pool.cached) - grouping.to_pages(in_use),
             "pages_pinned": scheduler.pins.pages,
-            "pages_saved_by_sharing": layout.to_pages(pool.held - in_use),
-            "cache_bytes_in_use": in_use * layout.arrays * self._page_bytes // layout.planes,
-            "kv_bytes_per_token": self._page_bytes // layout.page_size,
+            "pages_saved_by_sharing": grouping.to_pages(pool.held - in_use),
+            "cache_bytes_in_use": in_use * grouping.arrays * self._page_bytes // grouping.planes,
+            "kv_bytes_per_token": self._page_bytes // grouping.page_size,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "steps": self._steps,
@@ -161,7 +163,7 @@ class Engine:
 
     def close(self) -> None:
         self._compiling.close()
-        for request_id in list(self._scheduler.jobs):
+        for request_id in list(self._scheduler.parents):
             self._scheduler.abort(request_id)
         self._scheduler.pins.expire(now=float("inf"))
         if self._tiers:

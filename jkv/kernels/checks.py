@@ -36,7 +36,7 @@ def _tolerance(dtype: Any) -> float:
 
 
 def check_attention(kernel: AttentionKernel, uses: Mapping[Heads, Sequence[Scoring]], dtype: Any) -> None:
-    for heads, scoring in dict.fromkeys((heads, each) for heads in uses for each in uses[heads]):
+    for heads, scoring in dict.fromkeys((shape, each) for shape in uses for each in uses[shape]):
         # The case's scores have a spread of about 2, and its sequences must outgrow the window.
         window = scoring.window and min(scoring.window, _WINDOW)
         small = dataclasses.replace(scoring, scale=heads.dim**-0.5, window=window)

@@ -114,7 +114,7 @@ def _figures(
         for role, each in configs.items()
     ]
     program, needs = programs[0], memory.combined([program.needs for program in programs])
-    setup, layout = program.setup, program.setup.planes.layout
+    setup, grouping = program.setup, program.setup.planes.grouping
     try:
         pages, problem = memory.pool_pages(needs, setup, machine.memory, least), None
     except InvalidConfig as error:
@@ -122,7 +122,7 @@ def _figures(
 
     # The engine lowers the context to what the pool holds, unless it was told a length.
     context = context or asked.max_model_len or memory.longest_sequence(setup, pages) or options.max_model_len
-    sequences = layout.to_blocks(pages) // memory.sequence_blocks(setup, context)
+    sequences = grouping.to_blocks(pages) // memory.sequence_blocks(setup, context)
     batch = min(sequences, options.max_num_seqs)
 
     def sequence_bytes(tokens: int) -> int:

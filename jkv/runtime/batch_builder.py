@@ -46,7 +46,7 @@ class BatchBuilder:
             yield command
 
     def set_row(self, segment: Segment) -> c.SetRow:
-        tokens, biases = segment.seq.tokens, segment.seq.job.request.params.logit_bias
+        tokens, biases = segment.seq.tokens, segment.seq.parent.request.params.logit_bias
         command = self.buckets.set_row()
         command.row[...], command.tokens[: len(tokens)] = segment.row, tokens
         command.bias_ids[: len(biases)], command.bias_values[: len(biases)] = (
@@ -71,9 +71,10 @@ class BatchBuilder:
         batch = self.buckets.sample(count, depth, self._controls.gather(rows))
         batch.row[:], batch.count[...] = rows, count
         batch.position[:count] = [each.start + each.count for each in segments]
-        for i, segment in enumerate(segments if depth else ()):
-            batch.drafts[i, : len(segment.drafts)] = segment.drafts
-            batch.draft_count[i] = len(segment.drafts)
+        if depth:
+            batch.draft_count[:count] = [len(each.drafts) for each in segments]
+            used = np.arange(batch.drafts.shape[1]) < batch.draft_count[:, None]
+            batch.drafts[used] = [token for each in segments for token in each.drafts]
         batch.hidden[:count] = ends
         batch.hidden[:count] -= 1 + batch.draft_count[:count]
         if masked:
@@ -83,7 +84,11 @@ class BatchBuilder:
     def scores(self, ends: dict[Segment, int]) -> Iterator[tuple[list[Segment], c.Score]]:
         """The commands for the logprobs of prompt tokens, each with the segment of every token."""
         wanted = [
-            (segment, end - segment.start - segment.count + place - 1, segment.seq.job.request.prompt[place])
+            (
+                segment,
+                end - segment.start - segment.count + place - 1,
+                segment.seq.parent.request.prompt[place],
+            )
             for segment, end in ends.items()
             for place in segment.scores or ()
         ]
@@ -91,7 +96,7 @@ class BatchBuilder:
             batch, (segments, hidden, tokens) = self.buckets.score(), zip(*piece, strict=True)
             batch.hidden[: len(piece)], batch.tokens[: len(piece)] = hidden, tokens
             batch.alternatives[...] = max(
-                each.seq.job.request.params.prompt_logprobs or 0 for each in set(segments)
+                each.seq.parent.request.params.prompt_logprobs or 0 for each in set(segments)
             )
             batch.count[...] = len(piece)
             yield list(segments), batch

@@ -160,6 +160,7 @@ class Buckets:
 
     def target_commands(self, ngrams: bool) -> Iterator[c.Command]:
         """Those that only the target needs."""
-        yield from (self.set_row(), self.score(), self.copy_blocks(), *map(self.set_masks, self.mask_buckets))
+        yield from (self.set_row(), self.score(), self.copy_blocks())
+        yield from map(self.set_masks, self.mask_buckets)
         if ngrams:
             yield from (self.find_ngrams(*sizes) for sizes in itertools.product(*self.search_buckets))

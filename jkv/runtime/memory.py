@@ -47,13 +47,13 @@ def combined(needs: Sequence[Needs]) -> Needs:
 
 def sequence_blocks(setup: Setup, tokens: int) -> int:
     """The most blocks that a sequence holds while it decodes up to this length."""
-    blocks, slots = setup.planes.layout.blocks_to_reach(tokens), setup.options.sparse_pages
+    blocks, slots = setup.planes.grouping.blocks_to_reach(tokens), setup.options.sparse_pages
     return min(blocks, sparse_columns(slots, setup.options.page_size)) if slots else blocks
 
 
 def sequence_pages(setup: Setup, tokens: int) -> int:
     """The smallest pool in which a sequence reaches this length."""
-    return setup.planes.layout.to_pages(sequence_blocks(setup, tokens))
+    return setup.planes.grouping.to_pages(sequence_blocks(setup, tokens))
 
 
 def longest_sequence(setup: Setup, num_pages: int) -> int:
@@ -91,7 +91,7 @@ def pool_pages(needs: Needs, setup: Setup, memory: Memory | None, tokens: int) -
         budget = int(CPU_POOL_BYTES * options.memory_utilization / 0.9) // options.tensor_parallel_size
         physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = Memory(physical // options.tensor_parallel_size)
-        useful = setup.planes.layout.to_pages(useful * setup.planes.layout.tables)
+        useful = setup.planes.grouping.to_pages(useful * setup.planes.grouping.tables)
         most = max(least, min(budget // needs.page, useful))
     usable = memory.usable(options.memory_utilization)
     fixed = needs.weights + needs.buffers + needs.scratch

@@ -69,8 +69,8 @@ def _run_layers(
     decoder: Decoder, ops: PagedOps, tokens: Array, cache: Cache, addresses: list[tuple[Array, Array]]
 ) -> tuple[Array, Cache, Array | None]:
     """Hands each layer its planes and the arrays that hold them, which other layers may share."""
-    layout, pool = ops.setup.planes.layout, list(cache.pool)
-    tables, arrays = zip(*map(layout.locate, range(layout.planes)), strict=True)
+    grouping, pool = ops.setup.planes.grouping, list(cache.pool)
+    tables, arrays = zip(*map(grouping.locate, range(grouping.planes)), strict=True)
     planes = [
         Plane(*addresses[t], *each) for t, *each in zip(tables, cache.bases, cache.sketches, strict=True)
     ]

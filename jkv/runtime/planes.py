@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jkv.cache.groups import CacheLayout, Retention
+from jkv.cache.groups import Grouping, Retention
 from jkv.errors import InvalidConfig
 from jkv.models.spec import AttentionSpec, ModelConfig
 from jkv.options import EngineOptions
@@ -107,7 +107,7 @@ class Planes:
                 rules += [retention(config, layer, options)] * self.packings[spec].planes
             else:
                 self.of_layer.append(self.of_layer[spec.kv_from])
-        self.layout = CacheLayout(rules)
+        self.grouping = Grouping(rules)
 
 
 def _check_split(config: ModelConfig, shards: int) -> None:

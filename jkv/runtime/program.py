@@ -80,8 +80,8 @@ class Program:
             max_len=options.max_model_len,
             page_size=options.page_size,
             vocab=vocab or config.vocab_size,
-            arrays=planes.layout.arrays,
-            tables=planes.layout.tables,
+            arrays=planes.grouping.arrays,
+            tables=planes.grouping.tables,
             smallest_bucket=1 if platform == "cpu" else 16,
             depths=tuple(sorted({0, drafts if options.num_speculative_tokens else drafts // 2, drafts})),
         )
@@ -99,17 +99,22 @@ class Program:
 
     @cached_property
     def needs(self) -> memory.Needs:
-        params, layout = jax.tree.leaves(self._params), self.setup.planes.layout
+        params, grouping = jax.tree.leaves(self._params), self.setup.planes.grouping
         weights = sum(math.prod(p.sharding.shard_shape(p.shape)) * p.dtype.itemsize for p in params)
-        block = count_bytes(self.plane) * layout.arrays
+        block = count_bytes(self.plane) * grouping.arrays
         buffers = count_bytes(jax.eval_shape(lambda: self._own_state(1))) - block
         return memory.Needs(
-            weights, buffers, memory.scratch_bytes(self.setup, block), count_bytes(self.plane) * layout.planes
+            weights,
+            buffers,
+            memory.scratch_bytes(self.setup, block),
+            count_bytes(self.plane) * grouping.planes,
         )
 
     def state(self, num_pages: int) -> State:
         """The shapes of the whole state, on the mesh."""
-        share = jax.eval_shape(lambda: empty_state(self.setup, self.setup.planes.layout.to_blocks(num_pages)))
+        share = jax.eval_shape(
+            lambda: empty_state(self.setup, self.setup.planes.grouping.to_blocks(num_pages))
+        )
         whole = jax.tree.map(lambda leaf: on_mesh(leaf, self.mesh, split=False), share)
         return whole._replace(cache=jax.tree.map(lambda leaf: on_mesh(leaf, self.mesh, True), share.cache))
 
@@ -119,7 +124,7 @@ class Program:
 
     def allocator(self, state: State, num_pages: int) -> jax.stages.Lowered:
         """Makes the model's own parts of the state."""
-        blocks = self.setup.planes.layout.to_blocks(num_pages)
+        blocks = self.setup.planes.grouping.to_blocks(num_pages)
         return self._lower(lambda: self._own_state(blocks), (), _specs(select(state, self.own_parts)))
 
     @cached_property

@@ -46,7 +46,7 @@ class Runner:
         for segment in plan.segments:
             if segment.new_to_row:
                 self._controls.set(segment.row, segment.seq)
-                params = segment.seq.job.request.params
+                params = segment.seq.parent.request.params
                 penalized = (
                     params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
                 )
@@ -102,7 +102,7 @@ class Runner:
                 if not np.isfinite(logprobs.chosen[row]):
                     results.failures.append((segment, GenerationError(_NOT_FINITE)))
                 results.scores.append(
-                    (segment, _row(logprobs, row, segment.seq.job.request.params.prompt_logprobs))
+                    (segment, _row(logprobs, row, segment.seq.parent.request.params.prompt_logprobs))
                 )
         for drawn, sampled in step.draws:
             _add_draws(results, drawn, sampled)
@@ -122,16 +122,18 @@ def _add_draws(results: StepResults, segments: list[Segment], sampled: c.Sampled
     results.draws += zip(segments, accepted, tokens, strict=False)
     logprobs, width = None, len(sampled.logprobs.chosen) // len(tokens)
     for index, segment in enumerate(segments):
-        job = segment.seq.job
+        parent = segment.seq.parent
         if tokens[index] == c.NOT_FINITE:
             results.failures.append((segment, GenerationError(_NOT_FINITE)))
-        elif job.search or job.request.params.logprobs is not None:
+        elif parent.search or parent.request.params.logprobs is not None:
             logprobs = logprobs or c.Logprobs(*map(np.asarray, sampled.logprobs))
             rows, count = (
                 range(index * width, index * width + accepted[index] + 1),
-                job.request.params.logprobs,
+                parent.request.params.logprobs,
             )
-            results.logprobs[segment] = [_row(logprobs, row, None if job.search else count) for row in rows]
+            results.logprobs[segment] = [
+                _row(logprobs, row, None if parent.search else count) for row in rows
+            ]
 
 
 def _row(logprobs: c.Logprobs, row: int, alternatives: int | None) -> TokenLogprobs:

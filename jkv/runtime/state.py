@@ -87,17 +87,22 @@ def select(state: State, parts: tuple[str, ...]) -> State:
 
 def empty_state(setup: Setup, blocks: int) -> State:
     """One device's share."""
-    options, buckets, shape, layout = setup.options, setup.buckets, setup.planes.shape, setup.planes.layout
-    rows, drafts, planes = buckets.rows, most_drafts(options), range(layout.planes)
+    options, buckets, shape, grouping = (
+        setup.options,
+        setup.buckets,
+        setup.planes.shape,
+        setup.planes.grouping,
+    )
+    rows, drafts, planes = buckets.rows, most_drafts(options), range(grouping.planes)
     sparse, head = options.sparse_pages, (shape.kv_heads, shape.dim)
     return State(
         Cache(
-            [setup.kernels.attention.allocate(shape, blocks) for _ in range(layout.arrays)],
+            [setup.kernels.attention.allocate(shape, blocks) for _ in range(grouping.arrays)],
             [KeyBasis.neutral(*head) if shape.format.scaled or sparse else None for _ in planes],
             [KeySketch.empty(rows, buckets.max_len, *head) if sparse else None for _ in planes],
         ),
         # A TPU streams a table in whole tiles.
-        PageTables(jnp.zeros((layout.tables * rows, -(-buckets.columns // 128) * 128), jnp.int32)),
+        PageTables(jnp.zeros((grouping.tables * rows, -(-buckets.columns // 128) * 128), jnp.int32)),
         jnp.zeros((buckets.tokens, setup.config.hidden_size), setup.kernels.activation_dtype),
         jnp.zeros((rows, buckets.max_len), jnp.int32),
         LogitEdits(

@@ -43,7 +43,7 @@ class BeamSearch:
     def report(self, seq: Sequence, top: TopLogprobs) -> list[tuple[Sequence, Path]] | None:
         """Takes one beam's likeliest next tokens, and returns None until all beams have given theirs.
 
-        Then it returns each new beam's parent and path, or none of them if the search is over.
+        Then it returns each new beam's source and path, or none of them if the search is over.
         """
         self.paths = self.paths or {seq: Path()}
         self._reports[seq] = top

@@ -14,7 +14,7 @@ from jkv.errors import Error, GenerationError, Overloaded
 from jkv.messages import Request
 from jkv.scheduling.beams import BeamSearch, Path
 from jkv.scheduling.reporter import Reporter
-from jkv.scheduling.sequence import Job, Sequence, Status
+from jkv.scheduling.sequence import ParentRequest, Sequence, Status
 from jkv.scheduling.step import DraftPlan, Segment, Speculation, StepPlan, StepResults, TokenLogprobs
 from jkv.scheduling.waiting import WaitingQueue
 from jkv.text.grammar import Matcher
@@ -40,7 +40,7 @@ class Scheduler:
     ) -> None:
         """`budget` is the tokens of a step. `keep_preempted` says whether caching a victim's pages pays."""
         self.cache, self.pins, self.reporter = cache, Pins(cache), Reporter()
-        self.jobs: dict[int, Job] = {}
+        self.parents: dict[int, ParentRequest] = {}
         self.running: list[Sequence] = []  # all that have pages, by rank
         self.waiting = WaitingQueue()
         self.preemptions = 0
@@ -54,17 +54,17 @@ class Scheduler:
         if pin_seconds:
             self.pins.check(len(request.prompt))
         search = BeamSearch(request) if request.params.beam_width > 1 else None
-        job = self.jobs[request.id] = Job(
+        parent = self.parents[request.id] = ParentRequest(
             request, next(self._arrivals), request.score_from, search, pin_seconds
         )
         self.reporter.open(request)
-        self._start(self._spawn(job, request.prompt, matcher))
+        self._start(self._spawn(parent, request.prompt, matcher))
 
     def abort(self, request_id: int, sample: int | None = None) -> None:
         if sample is None:
             self.pins.release(request_id)
-        if job := self.jobs.get(request_id):
-            for seq in [seq for seq in job.live if sample in (None, seq.index)]:
+        if parent := self.parents.get(request_id):
+            for seq in [seq for seq in parent.live if sample in (None, seq.index)]:
                 self._finish(seq)
 
     # Before a step.
@@ -91,7 +91,7 @@ class Scheduler:
             budget = self._admit(budget, segments)
         drafts = self._reserve_drafts(segments, budget)
         for segment in segments:
-            if segment.leaving is not None or (segment.seq.job.search and segment.samples):
+            if segment.leaving is not None or (segment.seq.parent.search and segment.samples):
                 segment.seq.status = PAUSED
         return StepPlan(segments, *self.cache.drain(), drafts)
 
@@ -116,12 +116,12 @@ class Scheduler:
             return False
         if others := [other for other in self.running if other is not seq]:
             self._preempt(others[-1])
-        elif self.reporter.has_reported(seq.job.request):  # what the caller has had stands
-            self.reporter.generated(seq.job.request, seq.index, [], "length")
+        elif self.reporter.has_reported(seq.parent.request):  # what the caller has had stands
+            self.reporter.generated(seq.parent.request, seq.index, [], "length")
             self._finish(seq)
         else:
             self._end(
-                seq.job,
+                seq.parent,
                 Overloaded(f"this request does not fit the pool while pins hold {self.pins.pages} pages"),
             )
         return True
@@ -151,7 +151,7 @@ class Scheduler:
         """The worst-ranked sequence. If that is `seq`, a beam that only waits for it goes first."""
         if self.running[-1] is not seq:
             return self.running[-1]
-        return next((other for other in seq.job.live if other.status is PAUSED), seq)
+        return next((other for other in seq.parent.live if other.status is PAUSED), seq)
 
     def _schedule_chunk(self, seq: Sequence, budget: int, segments: list[Segment]) -> int:
         wanted = min(seq.length - seq.lease.computed, budget)
@@ -172,7 +172,7 @@ class Scheduler:
 
     def _segment(self, seq: Sequence, count: int) -> Segment:
         """For the `count` slots that the sequence has just taken."""
-        lease, job = seq.lease, seq.job
+        lease, parent = seq.lease, seq.parent
         assert lease.row is not None
         end = lease.computed
         samples = end == len(seq.tokens) + seq.in_flight < seq.limit
@@ -180,9 +180,9 @@ class Scheduler:
         segment.provisional = seq.in_flight > 1
         seq.in_flight += samples
         seq.new_to_row = False
-        if not job.prefilled and job.unscored:
-            segment.scores = range(job.scored, min(end + 1, len(job.request.prompt)))
-            job.scored += len(segment.scores)
+        if not parent.prefilled and parent.unscored:
+            segment.scores = range(parent.scored, min(end + 1, len(parent.request.prompt)))
+            parent.scored += len(segment.scores)
         if self._sparse:
             segment.skipped, segment.leaving = lease.skipped, self._sparse.leaving(lease)
         return segment
@@ -204,13 +204,13 @@ class Scheduler:
         return budget
 
     def _open(self, seq: Sequence) -> bool:
-        job, cache = seq.job, self.cache
+        parent, cache = seq.parent, self.cache
         # A token's logits come from computing the one before it.
-        hit = cache.find(seq.lease, (job.scored if job.unscored else seq.length) - 1)
+        hit = cache.find(seq.lease, (parent.scored if parent.unscored else seq.length) - 1)
         if hit is None:
             return False
         # The running sequences keep some room to grow, or the newcomer would be preempted at once.
-        spare = min(len(self.running), cache.pool.size // cache.layout.tables // 32)
+        spare = min(len(self.running), cache.pool.size // cache.grouping.tables // 32)
         if not cache.fits(
             hit, min(seq.length, self._sparse.most_held) if self._sparse else seq.length, spare
         ):
@@ -218,13 +218,13 @@ class Scheduler:
             return False
         cache.open(seq.lease, self._free_rows[-1], hit)
         by_tier = {tier: count * cache.page_size for tier, count in hit.columns_by_tier().items()}
-        self.reporter.admitted(job.request, hit.tokens, Counter(by_tier))
+        self.reporter.admitted(parent.request, hit.tokens, Counter(by_tier))
         self._run(seq)
         return True
 
     def _fork(self, seq: Sequence) -> bool:
         """Starts a sample or beam on a sibling's pages. A sparse context's pages change, so it lends none."""
-        donors = [] if self._sparse else [other for other in seq.job.live if other.lease.written]
+        donors = [] if self._sparse else [other for other in seq.parent.live if other.lease.written]
         if not donors:
             return False
         shared, donor = max(((_shared_tokens(seq, other), other) for other in donors), key=lambda x: x[0])
@@ -237,7 +237,9 @@ class Scheduler:
         """Drafts get what is left of the budget and the pool. They preempt nobody."""
         if not (self._speculation and room):
             return None
-        decodes = [each for each in segments if each.samples and each.count == 1 and not each.seq.job.search]
+        decodes = [
+            each for each in segments if each.samples and each.count == 1 and not each.seq.parent.search
+        ]
         plan = self._speculation.plan(decodes, self._budget - room, room) if decodes else None
         for segment, wanted in zip(plan.segments, plan.wanted, strict=True) if plan else ():
             lease = segment.seq.lease
@@ -249,10 +251,10 @@ class Scheduler:
 
     def commit(self, plan: StepPlan, results: StepResults) -> None:
         for segment, error in results.failures:
-            self._end(segment.seq.job, error)
+            self._end(segment.seq.parent, error)
         for segment, score in results.scores:
             if segment.seq.status is not FINISHED:
-                self.reporter.scored(segment.seq.job.request, score)
+                self.reporter.scored(segment.seq.parent.request, score)
         for segment in plan.segments:
             seq, written = segment.seq, segment.start + segment.count
             if seq.lease.row is not None:
@@ -261,32 +263,32 @@ class Scheduler:
                 if self._sparse and seq.status is PAUSED:
                     self._sparse.after_step(seq.lease, *results.sparse[segment])
                 self._resume(seq)
-            if not seq.job.prefilled and seq.status is not FINISHED and written == len(seq.tokens):
+            if not seq.parent.prefilled and seq.status is not FINISHED and written == len(seq.tokens):
                 self._prompt_done(seq, segment.samples)
         for segment, accepted, token in results.draws:
             seq, logprobs = segment.seq, results.logprobs.get(segment)
             seq.in_flight -= 1 + len(segment.drafts)
             if seq.status is FINISHED:
                 continue
-            if seq.job.search and logprobs:
-                self._advance_beams(seq.job, seq.job.search.report(seq, logprobs[0].top))
+            if seq.parent.search and logprobs:
+                self._advance_beams(seq.parent, seq.parent.search.report(seq, logprobs[0].top))
             else:
                 self._append(segment, [*segment.drafts[:accepted], token], logprobs)
 
     def _prompt_done(self, seq: Sequence, samples: bool) -> None:
-        job, request = seq.job, seq.job.request
-        if job.pin_seconds:
+        parent, request = seq.parent, seq.parent.request
+        if parent.pin_seconds:
             if seq.status is not RUNNING:  # it was preempted meanwhile, so it will run again
                 return
             try:
-                self.pins.hold(request.id, seq.lease, job.pin_seconds)
+                self.pins.hold(request.id, seq.lease, parent.pin_seconds)
             except Overloaded as error:
-                return self._end(job, error)
-        job.prefilled = True
+                return self._end(parent, error)
+        parent.prefilled = True
         self.reporter.prefilled(request)
         if samples:
             for _ in range(request.params.n - 1):
-                self._start(self._spawn(job, seq.tokens, seq.matcher and seq.matcher.copy()))
+                self._start(self._spawn(parent, seq.tokens, seq.matcher and seq.matcher.copy()))
         else:
             for sample in range(request.params.n):
                 self.reporter.generated(request, sample, [], "length")
@@ -294,7 +296,7 @@ class Scheduler:
 
     def _append(self, segment: Segment, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> None:
         """Adds the tokens up to the first that ends the sequence."""
-        seq, request, reason = segment.seq, segment.seq.job.request, None
+        seq, request, reason = segment.seq, segment.seq.parent.request, None
         if segment.drafts and self._speculation:
             accepted = len(tokens) - 1
             self._speculation.verified(segment, accepted)
@@ -308,36 +310,36 @@ class Scheduler:
                 try:
                     seq.matcher.advance(token)
                 except GenerationError as error:
-                    return self._end(seq.job, error)
+                    return self._end(seq.parent, error)
         seq.tokens += tokens
-        if segment.drafts and seq.status is RUNNING:
-            self.cache.confirm(seq.lease, len(seq.tokens) - 1)
         reason = reason or ("length" if len(seq.tokens) == seq.limit else None)
         self.reporter.generated(request, seq.index, tokens, reason, logprobs)
         if reason:
+            if seq.status is RUNNING:  # no later step will confirm the drafts that it has just accepted
+                self.cache.confirm(seq.lease, len(seq.tokens) - 1)
             self._finish(seq)
 
-    def _advance_beams(self, job: Job, chosen: list[tuple[Sequence, Path]] | None) -> None:
-        """`chosen` has each new beam with its parent. It is None until all beams have reported."""
-        search = job.search
+    def _advance_beams(self, parent: ParentRequest, chosen: list[tuple[Sequence, Path]] | None) -> None:
+        """`chosen` has each new beam with its source. It is None until all beams have reported."""
+        search = parent.search
         if search is None or chosen is None:
             return
         if not chosen:
             for rank, (tokens, reason, logprobs) in enumerate(search.outputs()):
-                self.reporter.generated(job.request, rank, tokens, reason, logprobs, draws=len(tokens))
-            return self._end(job)
-        parents = {parent for parent, _ in chosen}
-        dropped = [seq for seq in job.live if seq not in parents]
+                self.reporter.generated(parent.request, rank, tokens, reason, logprobs, draws=len(tokens))
+            return self._end(parent)
+        sources = {source for source, _ in chosen}
+        dropped = [seq for seq in parent.live if seq not in sources]
         beams: dict[Sequence, Path] = {}
-        for parent, path in chosen:
-            beam = parent
+        for source, path in chosen:
+            beam = source
             if (
-                parent in beams and dropped
-            ):  # a dropped beam already has most of the parent's tokens and pages
+                source in beams and dropped
+            ):  # a dropped beam already has most of the source's tokens and pages
                 beam = dropped.pop()
-                self._redirect(beam, parent, search.common_tokens(beam, parent))
-            elif parent in beams:
-                beam = self._spawn(job, parent.tokens)
+                self._redirect(beam, source, search.common_tokens(beam, source))
+            elif source in beams:
+                beam = self._spawn(parent, source.tokens)
             beams[beam] = path
         search.paths = beams
         for seq in dropped:
@@ -347,23 +349,23 @@ class Scheduler:
         for beam in beams:
             self._resume(beam)
 
-    def _redirect(self, beam: Sequence, parent: Sequence, common: int) -> None:
-        beam.tokens[common:] = parent.tokens[common:]
-        if beam.status is PAUSED and parent.status is SUSPENDED:
+    def _redirect(self, beam: Sequence, source: Sequence, common: int) -> None:
+        beam.tokens[common:] = source.tokens[common:]
+        if beam.status is PAUSED and source.status is SUSPENDED:
             self._release(beam, keep=False)
             beam.status = SUSPENDED
-        self.cache.follow(beam.lease, parent.lease, common)
+        self.cache.follow(beam.lease, source.lease, common)
 
     # Changes of status.
 
-    def _spawn(self, job: Job, tokens: list[int], matcher: Matcher | None = None) -> Sequence:
-        request, index, tokens = job.request, job.spawned, list(tokens)
+    def _spawn(self, parent: ParentRequest, tokens: list[int], matcher: Matcher | None = None) -> Sequence:
+        request, index, tokens = parent.request, parent.spawned, list(tokens)
         # A pin must serve hits on its own prompt, which end on the page boundary before its last token.
-        lease = Lease(tokens, request.salt, lookback=self.cache.page_size if job.pin_seconds else 1)
-        rank, limit = (request.priority, job.arrival, index), len(request.prompt) + request.max_tokens
-        job.spawned += 1
-        job.live.append(Sequence(job, index, rank, tokens, lease, limit, matcher, SUSPENDED))
-        return job.live[-1]
+        lease = Lease(tokens, request.salt, lookback=self.cache.page_size if parent.pin_seconds else 1)
+        rank, limit = (request.priority, parent.arrival, index), len(request.prompt) + request.max_tokens
+        parent.spawned += 1
+        parent.live.append(Sequence(parent, index, rank, tokens, lease, limit, matcher, SUSPENDED))
+        return parent.live[-1]
 
     def _start(self, seq: Sequence) -> None:
         """Runs a sequence on a sibling's pages if it can, or else queues it."""
@@ -395,15 +397,15 @@ class Scheduler:
         self.waiting.remove(seq)
         self._release(seq, keep)
         seq.status = FINISHED
-        seq.job.live.remove(seq)
-        if not seq.job.live:
-            del self.jobs[seq.job.request.id]
-            self.reporter.close(seq.job.request)
+        seq.parent.live.remove(seq)
+        if not seq.parent.live:
+            del self.parents[seq.parent.request.id]
+            self.reporter.close(seq.parent.request)
 
-    def _end(self, job: Job, error: Error | None = None) -> None:
-        if error and job.live:
-            self.reporter.failed(job.request.id, error)
-        for seq in job.live.copy():
+    def _end(self, parent: ParentRequest, error: Error | None = None) -> None:
+        if error and parent.live:
+            self.reporter.failed(parent.request.id, error)
+        for seq in parent.live.copy():
             self._finish(seq)
 
     def _release(self, seq: Sequence, keep: bool) -> None:
@@ -420,7 +422,7 @@ class Scheduler:
 
 def _shared_tokens(seq: Sequence, donor: Sequence) -> int:
     most = min(donor.lease.written, seq.length - 1)
-    count = min(len(seq.job.request.prompt), most)
+    count = min(len(seq.parent.request.prompt), most)
     while count < most and seq.tokens[count] == donor.tokens[count]:
         count += 1
     return count

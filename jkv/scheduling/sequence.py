@@ -23,7 +23,7 @@ class Status(enum.Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class ParentRequest:
     """A request with its unfinished samples or beams."""
 
     request: Request
@@ -44,7 +44,7 @@ class Job:
 class Sequence:
     """One sample or beam."""
 
-    job: Job
+    parent: ParentRequest
     index: int
     rank: tuple[int, int, int]  # the lowest runs first and is preempted last
     tokens: list[int]  # those that the host knows

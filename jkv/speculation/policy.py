@@ -28,6 +28,7 @@ class Speculator:
         # Each accepted token lengthens a match, so draft j counts under its confidence + j.
         self._tried = np.full(CONFIDENCES + most, 2.0)
         self._accepted = self._tried * np.linspace(0.45, 0.9, len(self._tried))
+        self._verdicts: list[tuple[int, int, int]] = []  # a confidence, the drafts tried, and those accepted
         self._possible = np.isin(np.arange(CONFIDENCES), proposer.confidences)
         self._seen = np.zeros(CONFIDENCES)  # how often each level of confidence has come up lately
         self._latest: dict[Sequence, tuple[int, int]] = {}  # the last confidence, and the position it was for
@@ -39,6 +40,7 @@ class Speculator:
         elif not self._times:
             return None
         else:
+            self._learn()
             lengths, room, saving = self._best_lengths(len(decodes), tokens, room)
             paying = [each for each in decodes if self._setup_pays(each.seq, saving)] if saving > 0 else []
             if not paying:
@@ -65,16 +67,21 @@ class Speculator:
         self.drafted += len(segment.drafts)
         self.accepted += accepted
         self.proposer.rejected(segment.seq, len(segment.drafts) - accepted)
-        if segment.seq in self._latest and not self._fixed:
-            first = self._latest[segment.seq][0]
-            tried = slice(first, first + min(accepted + 1, len(segment.drafts)))
-            self._tried[tried] = self._tried[tried] * _MEMORY + 1
-            self._accepted[tried] *= _MEMORY
-            self._accepted[first : first + accepted] += 1
+        if not self._fixed and (latest := self._latest.get(segment.seq)):
+            self._verdicts.append((latest[0], min(accepted + 1, len(segment.drafts)), accepted))
 
     def release(self, seq: Sequence) -> None:
         self._latest.pop(seq, None)
         self.proposer.release(seq)
+
+    def _learn(self) -> None:
+        """Adds the latest verdicts to the acceptance rates. Each makes older ones count a little less."""
+        first, tried, accepted = np.array(self._verdicts).reshape(-1, 3).T[..., None]
+        self._verdicts.clear()
+        depth = np.arange(len(self._tried)) - first
+        tried, accepted = (((depth >= 0) & (depth < each)).sum(0) for each in (tried, accepted))
+        self._tried = self._tried * _MEMORY**tried + tried
+        self._accepted = self._accepted * _MEMORY**tried + accepted
 
     def _reserve(self, decodes: list[Segment], lengths: np.ndarray, room: int) -> DraftPlan:
         """Confidence rises by at most one a token, so a sequence that had little needs few slots."""
@@ -115,7 +122,7 @@ class Speculator:
         """An answer may end early, so it is expected to go on only for as long again."""
         if not (seconds := self.proposer.setup_seconds(seq)):
             return True
-        made = len(seq.tokens) - len(seq.job.request.prompt)
+        made = len(seq.tokens) - len(seq.parent.request.prompt)
         return seconds < saving * min(seq.limit - len(seq.tokens), _SHORTEST_ANSWER + made)
 
     def _probe(self, decodes: list[Segment], tokens: int, room: int) -> DraftPlan | None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jkv
-from jkv.cache.groups import CacheLayout, Retention
+from jkv.cache.groups import Grouping, Retention
 from jkv.planning.report import plan
 from tests import layered, tiny
 from tests.engine.harness import prompt_of
@@ -33,10 +33,10 @@ def gemma(tmp_path_factory):
     [(32, 0, 32, 1), (13, 13, 13, 2), (4, 22, 2, 13), (10, 52, 5, 13)],
 )
 def test_pages_are_padded_little_and_only_in_windowed_groups(full, windowed, arrays, tables):
-    layout = CacheLayout([Retention(16)] * full + [Retention(16, 64)] * windowed)
-    assert (layout.arrays, layout.tables) == (arrays, tables)
-    assert len(set(map(layout.locate, range(full + windowed)))) == full + windowed
-    assert all(layout.to_pages(layout.to_blocks(pages)) == pages for pages in range(100))
+    grouping = Grouping([Retention(16)] * full + [Retention(16, 64)] * windowed)
+    assert (grouping.arrays, grouping.tables) == (arrays, tables)
+    assert len(set(map(grouping.locate, range(full + windowed)))) == full + windowed
+    assert all(grouping.to_pages(grouping.to_blocks(pages)) == pages for pages in range(100))
 
 
 def test_a_sequence_holds_what_the_plan_says_and_needs_no_more(gemma):

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jkv.cache.groups import CacheLayout, Retention
+from jkv.cache.groups import Grouping, Retention
 from jkv.cache.lease import Lease
 from jkv.cache.manager import CacheManager
 from jkv.cache.prefixes import MISS
@@ -9,7 +9,7 @@ from jkv.cache.tables import PageTables
 
 
 def test_page_tables_are_a_pytree_that_follows_the_host_through_jit():
-    cache = CacheManager(CacheLayout([Retention(16)]), 8, rows=2, max_tokens=64, root=None)
+    cache = CacheManager(Grouping([Retention(16)]), 8, rows=2, max_tokens=64, root=None)
     on_device = jax.tree.map(jax.numpy.array, cache.tables)
     lease = Lease(list(range(64)), b"")
     cache.open(lease, 1, MISS)

@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from jkv.cache.groups import CacheLayout, Retention
+from jkv.cache.groups import Grouping, Retention
 from jkv.cache.prefixes import page_key
 from jkv.cache.stores.disk import DiskStore
 from jkv.cache.stores.page_files import PageFiles
@@ -14,7 +14,7 @@ KEYS = [page_key(bytes([n]) * 32, 0) for n in range(6)]
 
 def files(folder, pages):
     """Room for this many pages of 8 bytes, each with its header."""
-    return PageFiles(DiskStore(folder, pages * 20), CacheLayout([Retention(16)]), 8)
+    return PageFiles(DiskStore(folder, pages * 20), Grouping([Retention(16)]), 8)
 
 
 def store(tiers, keys):

@@ -59,7 +59,7 @@ class Engine:
         most = memory.pool_pages(sized.needs, sized.setup, memory.Memory(self.memory), options.page_size)
         self.config = dataclasses.replace(whole, layers=whole.layers[:layers])
         self.program = Program(self.config, options, target.devices(), check=False)
-        self.buckets, to_blocks = self.program.setup.buckets, self.program.setup.planes.layout.to_blocks
+        self.buckets, to_blocks = self.program.setup.buckets, self.program.setup.planes.grouping.to_blocks
         # A prime number of blocks marks every array that has the pool's size, whatever its shape.
         self.pages = next(n for n in range(most, 0, -1) if _is_prime(to_blocks(n)))
         self.blocks = to_blocks(self.pages)

@@ -77,7 +77,7 @@ class Harness:
         assert pool.refs == [held[page] for page in range(pool.size)]
         assert pool.available == pool.size - sum(len(pool.blocks[page]) for page in held)
         assert sorted(itertools.chain(pool._free, *pool.blocks.values())) == list(range(pool.size))
-        live = [seq for job in scheduler.jobs.values() for seq in job.live]
+        live = [seq for parent in scheduler.parents.values() for seq in parent.live]
         assert len(scheduler.waiting) == sum(seq.status is Status.WAITING for seq in live)
         assert set(scheduler.running) == {
             seq for seq in live if seq.status in (Status.RUNNING, Status.PAUSED)
@@ -115,9 +115,9 @@ class Harness:
 
     def pins_leave_no_room(self, event, tokens):
         pinned, cache = self.pinned_at_end[event.request_id, event.sample], self.scheduler.cache
-        needed = cache.layout.blocks_to_reach(tokens)
+        needed = cache.grouping.blocks_to_reach(tokens)
         if event.request_id in self.pins:  # it keeps its windows for one page more
-            needed += sum(len(group.tables) for group in cache.layout.groups if group.retention.window)
+            needed += sum(len(group.tables) for group in cache.grouping.groups if group.retention.window)
         return pinned and pinned + needed > cache.pool.size
 
     def check(self, request_id):
@@ -127,7 +127,7 @@ class Harness:
         if events[-1].error and not isinstance(events[-1].error, GenerationError):
             [event] = events
             assert isinstance(event.error, Overloaded)
-            pins = self.pinned_at_end[request_id, 0] + len(request.prompt) // 16 * cache.layout.tables
+            pins = self.pinned_at_end[request_id, 0] + len(request.prompt) // 16 * cache.grouping.tables
             over_quota = request_id in self.pins and pins > cache.pool.size // 4
             # Beams say nothing until they end, so they can run out of room after the prompt.
             longest = len(request.prompt) + (request.max_tokens - 1) * (params.beam_width > 1)

@@ -89,12 +89,12 @@ def ngram_drafts(tokens, count):
 class SimulatedModel:
     def __init__(self, program, num_pages, device):
         self.setup, self.buckets, self.device = program.setup, program.setup.buckets, device
-        self.layout, buckets = self.setup.planes.layout, self.buckets
+        self.grouping, buckets = self.setup.planes.grouping, self.buckets
         self.windows = windows_of(self.setup.config, self.setup.options.window)
         self.plane_words = count_bytes(program.plane) // 8  # the disk tier checks a page's size
-        self.pool = np.full((self.layout.to_blocks(num_pages), buckets.arrays, buckets.page_size), NAN)
+        self.pool = np.full((self.grouping.to_blocks(num_pages), buckets.arrays, buckets.page_size), NAN)
         self.tables = np.zeros((buckets.tables * buckets.rows + 1, buckets.columns), int)
-        self.places = [list(map(self.layout.locate, planes)) for planes in self.setup.planes.of_layer]
+        self.places = [list(map(self.grouping.locate, planes)) for planes in self.setup.planes.of_layer]
         self.hidden, self.restored = [], 0
 
     def run(self, command, data):

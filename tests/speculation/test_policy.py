@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from jkv import SamplingParams
-from jkv.cache.groups import CacheLayout, Retention
+from jkv.cache.groups import Grouping, Retention
 from jkv.cache.manager import CacheManager
 from jkv.messages import Request
 from jkv.scheduling.scheduler import Scheduler
@@ -41,7 +41,7 @@ def drafts_per_step(seqs, acceptances, free_tokens=8, **guesser):
     """A step takes one second up to `free_tokens`, and an eighth of one for each token beyond."""
     rng, times, drafted, proposer = random.Random(0), StepTimes(), [], Guesser(**guesser)
     speculator = Speculator(proposer, times, 4, fixed=False)
-    cache = CacheManager(CacheLayout([Retention(16)]), 20_000, seqs, 2**15, None)
+    cache = CacheManager(Grouping([Retention(16)]), 20_000, seqs, 2**15, None)
     scheduler = Scheduler(cache, seqs, 512, speculation=speculator)
     if proposer.setup:
         times.record(512, 64)  # the long prompt

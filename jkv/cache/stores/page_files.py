@@ -11,26 +11,26 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jkv.cache.groups import CacheLayout
+from jkv.cache.groups import Grouping
 from jkv.cache.stores.disk import DiskStore
 
 
 class PageFiles:
     """Takes the keys of `prefixes.page_key`."""
 
-    def __init__(self, store: DiskStore, layout: CacheLayout, plane_bytes: int) -> None:
-        self._store, self._layout, self._plane_bytes = store, layout, plane_bytes
-        self._labels = [json.dumps(group.planes).encode() for group in layout.groups]
+    def __init__(self, store: DiskStore, grouping: Grouping, plane_bytes: int) -> None:
+        self._store, self._grouping, self._plane_bytes = store, grouping, plane_bytes
+        self._labels = [json.dumps(group.planes).encode() for group in grouping.groups]
 
     def __contains__(self, key: bytes) -> bool:
         return key[:-1] in self._store or self._name(key) in self._store
 
     def read(self, key: bytes) -> np.ndarray | None:
-        planes = self._layout.groups[key[-1]].planes
+        planes = self._grouping.groups[key[-1]].planes
         if key[:-1] not in self._store:
             return self._store.read(self._name(key), len(planes) * self._plane_bytes)
-        whole = self._store.read(key[:-1], self._layout.planes * self._plane_bytes)
-        return None if whole is None else whole.reshape(self._layout.planes, -1)[list(planes)]
+        whole = self._store.read(key[:-1], self._grouping.planes * self._plane_bytes)
+        return None if whole is None else whole.reshape(self._grouping.planes, -1)[list(planes)]
 
     def write(self, key: bytes, data: np.ndarray) -> None:
         self._store.write(self._name(key), data)

@@ -23,7 +23,7 @@ class RowControls:
         return Controls(*(column[rows] for column in self._controls))
 
     def set(self, row: int, seq: Sequence) -> None:
-        request = seq.job.request
+        request = seq.parent.request
         params, beams = request.params, request.params.beam_width > 1
         greedy = params.temperature < _GREEDY_BELOW or beams
         seed = secrets.randbits(64) if params.seed is None else params.seed

@@ -20,7 +20,11 @@ class Masks(NamedTuple):
 
 def make_masks(segments: list[Segment], words: int) -> Masks:
     """The host must have committed every earlier token of these segments."""
-    masked = [each for each in segments if each.seq.matcher or _stops_banned(each) > 0]
+    masked = [
+        each
+        for each in segments
+        if each.seq.matcher or (each.seq.parent.request.params.min_tokens and _stops_banned(each) > 0)
+    ]
     rows, depths, firsts = list[int](), list[int](), []
     for segment in masked:
         firsts.append(len(rows))
@@ -35,7 +39,7 @@ def make_masks(segments: list[Segment], words: int) -> Masks:
             jobs.append((matcher, first, segment.drafts))
             continue
         last = first + min(_stops_banned(segment), len(segment.drafts) + 1)
-        for token in segment.seq.job.request.stop_token_ids:
+        for token in segment.seq.parent.request.stop_token_ids:
             bits[first:last, token // 32] &= ~np.uint32(1 << token % 32)
     failures = fill_masks(bits, jobs) if jobs else {}
     return Masks(rows, depths, bits, [(guided[index], error) for index, error in failures.items()])
@@ -43,7 +47,5 @@ def make_masks(segments: list[Segment], words: int) -> Masks:
 
 def _stops_banned(segment: Segment) -> int:
     """How many of the next tokens come too early to be a stop token."""
-    request = segment.seq.job.request
-    if not (request.params.min_tokens and request.stop_token_ids):
-        return 0
+    request = segment.seq.parent.request
     return len(request.prompt) + request.params.min_tokens - segment.start - segment.count
