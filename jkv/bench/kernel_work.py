@@ -102,7 +102,9 @@ def _attention_cost(heads: Heads, groups: Groups, dtype: Any) -> dict[str, Any]:
     return {"bytes": moved, "operations": 4 * width * pairs}
 
 
-def _paged(shape: str, groups: Groups, kernel: AttentionKernel, heads: Heads, dtype: Any, label: str) -> TimedCall:
+def _paged(
+    shape: str, groups: Groups, kernel: AttentionKernel, heads: Heads, dtype: Any, label: str
+) -> TimedCall:
     lengths = [(q, length) for n, q, length in groups for _ in range(n)]
     batch: Any = shuffled_batch(np.random.default_rng(0), lengths, heads.page_size, len(lengths))
     if label.startswith(CONTIGUOUS):

@@ -72,7 +72,9 @@ def test_a_wrong_kernel_is_reported_and_the_rest_still_run(monkeypatch, capsys):
     def wrong():
         raise checks.Mismatch("3 outputs differ")
 
-    work = kernel_work.TimedCall("linear", "1x1", "good", "float32", jnp.sum, lambda: jnp.ones(4), tuple, 2**40, 4)
+    work = kernel_work.TimedCall(
+        "linear", "1x1", "good", "float32", jnp.sum, lambda: jnp.ones(4), tuple, 2**40, 4
+    )
     monkeypatch.setattr(
         kernel_work, "all_work", lambda *_: [dataclasses.replace(work, kernel="bad", check=wrong), work]
     )

@@ -4,10 +4,10 @@ import dataclasses
 from importlib import import_module
 
 import pytest
-from jkv.kernels.targets import parse_target
 
 import jkv
 from jkv.kernels.selection import choose_kernels
+from jkv.planning.devices import parse_target
 from tests.released.golden import EXPECTED, assert_answers
 
 pytestmark = pytest.mark.usefixtures("stored")

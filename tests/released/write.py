@@ -19,13 +19,13 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jkv.models.saving import save_checkpoint
-from jkv.ops.selection import choose_kernels
-from jkv.ops.targets import parse_target
 
 import jkv
 from jkv import uptrain
 from jkv.models.families import config_from_dict
+from jkv.models.saving import save_checkpoint
+from jkv.ops.selection import choose_kernels
+from jkv.ops.targets import parse_target
 from tests import tiny
 from tests.released import surface
 from tests.released.command import run_jkv
