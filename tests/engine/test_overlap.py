@@ -2,8 +2,12 @@
 
 import pytest
 
+from jkv import EngineOptions
+from jkv.engine.core import Engine
+from jkv.messages import Request
 from jkv.runtime import commands as c
 from tests.engine.harness import prompt_of
+from tests.engine.small import SMALL, greedy, prompts
 
 
 def batches_queued_ahead(h, monkeypatch):
@@ -38,3 +42,23 @@ def test_beams_sit_out_every_other_step_and_nobody_waits_with_them(harness, monk
     assert batches_queued_ahead(h, monkeypatch)[:40] == [8, 11] * 20
     for request in ids:
         h.check(request)
+
+
+def test_a_sparse_context_sits_out_while_a_short_sequence_runs_in_every_step(
+    one_bucket, tiny_llama, monkeypatch
+):
+    engine = Engine(str(tiny_llama), EngineOptions(sparse_pages=2, **SMALL))
+    schedule, steps = engine._scheduler.schedule, []
+
+    def watched():
+        plan = schedule()
+        steps.append({each.seq.parent.request.id for each in plan.segments if each.start >= 200 or each.row})
+        return plan
+
+    monkeypatch.setattr(engine._scheduler, "schedule", watched)
+    for index, (prompt, tokens) in enumerate(zip(prompts(200, 5), (20, 120), strict=True)):
+        engine.add(Request(index, prompt, greedy(tokens), tokens, frozenset()))
+    while engine.has_work():
+        engine.step()
+    first = next(index for index, ids in enumerate(steps) if 0 in ids)
+    assert steps[first : first + 30] == [{0, 1}, {1}] * 15
