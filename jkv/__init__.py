@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jkv.client.async_client import AsyncClient as AsyncClient
+    from jkv.client.sync_client import Client as Client
     from jkv.errors import Error as Error
     from jkv.errors import GenerationError as GenerationError
     from jkv.errors import InvalidConfig as InvalidConfig
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from jkv.results import Output as Output
     from jkv.results import Result as Result
     from jkv.results import Usage as Usage
-    from jkv.service.client import Client as Client
-    from jkv.service.client_async import AsyncClient as AsyncClient
 
 _HOMES = {
     "EngineOptions": "jkv.options",
@@ -41,8 +41,8 @@ _HOMES = {
     "Unavailable": "jkv.errors",
     "LLM": "jkv.frontend.llm",
     "AsyncLLM": "jkv.frontend.async_llm",
-    "Client": "jkv.service.client",
-    "AsyncClient": "jkv.service.client_async",
+    "Client": "jkv.client.sync_client",
+    "AsyncClient": "jkv.client.async_client",
 }
 __all__ = list(_HOMES)
 

@@ -169,10 +169,10 @@ def _load(name, fake, model, options):
 
 if __name__ == "__main__":
     from jkv.cli import main
-    from jkv.service import server
+    from jkv.server import lifecycle
     from tests.servers import _load as load  # by a name that the engine's process can import
 
-    server.serve = functools.partial(
-        server.serve, load=functools.partial(load, sys.argv[1], json.loads(sys.argv[2]))
+    lifecycle.serve = functools.partial(
+        lifecycle.serve, load=functools.partial(load, sys.argv[1], json.loads(sys.argv[2]))
     )
     sys.exit(main(sys.argv[3:]))

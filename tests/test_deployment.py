@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from jkv.cli import build_app, main
-from jkv.service.server import LIVENESS, READINESS
+from jkv.server.lifecycle import LIVENESS, READINESS
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -28,7 +28,7 @@ def named(kind):
 def parse(monkeypatch):
     """The options that the real command would serve with."""
     calls = []
-    monkeypatch.setattr("jkv.service.server.serve", lambda model, *options: calls.append(options))
+    monkeypatch.setattr("jkv.server.lifecycle.serve", lambda model, *options: calls.append(options))
 
     def parse(argv):
         assert main([word.replace("/etc/jkv", str(ROOT / "configs/serve")) for word in argv]) == 0

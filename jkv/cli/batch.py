@@ -5,13 +5,13 @@ import datetime
 import sys
 from pathlib import Path
 
+from jkv.batch.job import Embedded, Job, Remote, Summary
+from jkv.batch.journal import BatchFiles
 from jkv.cli.output import print_json
+from jkv.client.options import ClientOptions
 from jkv.errors import InvalidConfig
 from jkv.options import DEFAULT_MODEL, EngineOptions
 from jkv.params import SamplingParams
-from jkv.service.batch_files import BatchFiles
-from jkv.service.batch_job import Embedded, Job, Remote, Summary
-from jkv.service.client_options import ClientOptions
 
 _LOG_SECONDS = 30  # between progress lines, when they do not go to a terminal
 

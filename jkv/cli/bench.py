@@ -11,13 +11,13 @@ from jkv.bench.serving import Report, Run, Workload, load_prompts
 from jkv.bench.serving_targets import HttpTarget, JkvTarget
 from jkv.bench.table import table
 from jkv.cli.output import print_json
+from jkv.client.async_client import AsyncClient
+from jkv.client.options import TlsOptions
+from jkv.client.security import authorization, tls_context
 from jkv.errors import InvalidConfig
 from jkv.frontend.async_llm import AsyncLLM
 from jkv.frontend.backend import ThreadBackend, load_core
 from jkv.options import DEFAULT_MODEL, EngineOptions
-from jkv.service.client_async import AsyncClient
-from jkv.service.client_options import TlsOptions
-from jkv.service.client_security import authorization, tls_context
 
 log = logging.getLogger(__name__)
 

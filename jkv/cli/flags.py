@@ -14,7 +14,7 @@ from cyclopts import Parameter
 from pydantic.fields import FieldInfo
 
 from jkv.errors import InvalidConfig
-from jkv.service.options import ServerOptions
+from jkv.server.options import ServerOptions
 from jkv.settings import Settings
 from jkv.userfiles import MAX_CONFIG_CHARS, read_text, read_toml
 

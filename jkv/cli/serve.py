@@ -1,7 +1,7 @@
 """`jkv serve`."""
 
 from jkv.options import DEFAULT_MODEL, EngineOptions
-from jkv.service.options import ServerOptions
+from jkv.server.options import ServerOptions
 
 LOG_LEVEL = "info"
 
@@ -14,6 +14,6 @@ def run(*, model: str = DEFAULT_MODEL, server: ServerOptions, options: EngineOpt
     model
         A hub id or a folder.
     """
-    from jkv.service.server import serve
+    from jkv.server.lifecycle import serve
 
     serve(model, options, server)

@@ -1,0 +1,124 @@
+"""Runs the rows of a batch file on an embedded engine or on servers."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jkv.batch import rows as batch_rows
+from jkv.batch.journal import BatchFiles
+from jkv.client.async_client import AsyncClient, as_finished
+from jkv.errors import Error, InvalidConfig, Unavailable
+from jkv.frontend.async_llm import AsyncLLM
+from jkv.params import SamplingParams
+from jkv.protocol.limits import BATCH_WINDOW
+from jkv.v1 import inference_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class Embedded(AsyncLLM):
+    """An engine in this process, with what a job needs beyond the public methods."""
+
+    @property
+    def window(self) -> int:
+        return max(BATCH_WINDOW, 2 * (self._backend.info.options.max_num_seqs or 0))
+
+    async def spell(self, tokens: list[int]) -> list[bytes]:
+        return list(map(self._builder.tokenizer.token_bytes, tokens))
+
+
+class Remote(AsyncClient):
+    """The same for servers."""
+
+    @property
+    def window(self) -> int:
+        return self._replicas.max_in_flight
+
+    async def spell(self, tokens: list[int]) -> list[bytes]:
+        reply = await self._replicas.call("Detokenize", pb.DetokenizeRequest(token_ids=tokens, spell=True))
+        return list(reply.token_bytes)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Summary:
+    """Rows are counted over all runs; tokens and seconds are this run's."""
+
+    rows: int
+    answered: int
+    failed: int
+    retryable: int  # of those that failed
+    remaining: int  # have no output row
+    resumed: int  # had one before this run
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+
+
+class Job:
+    """One run over a job's files. It stops taking rows once the engine or every server is gone."""
+
+    def __init__(self, files: BatchFiles, engine: Embedded | Remote, defaults: SamplingParams) -> None:
+        self._files, self._engine, self._defaults = files, engine, defaults
+        self._spelling: dict[int, bytes] = {}
+        self._prompt_tokens = self._completion_tokens = 0
+        self._warned = False
+        self.stopped_by: Error | None = None
+
+    async def run(self, report: Callable[[Summary], None], window: int | None = None) -> Summary:
+        """`report` is called about once a second."""
+        info, files = await self._engine.info(), self._files
+        files.resume({name: info[name] for name in ("fingerprint", "max_model_len")})
+        self._model = info["model"]
+        self._resumed, self._start = files.answered + files.failed, time.monotonic()
+        rows = itertools.takewhile(lambda row: not self.stopped_by, files.pending())
+        reporting = asyncio.create_task(self._keep_reporting(report))
+        try:
+            finished = as_finished(map(self._answer, rows), window or self._engine.window)
+            async with contextlib.aclosing(finished):
+                async for _, output in finished:
+                    files.append(output)
+        finally:
+            reporting.cancel()
+        return self._summary()
+
+    async def _answer(self, row: batch_rows.Row) -> batch_rows.Json:
+        try:
+            work = batch_rows.parse(row, self._defaults)
+            if work.call and work.call.model not in (None, self._model) and not self._warned:
+                self._warned = True
+                log.warning("line %d names another model; every row runs on %s", row.line, self._model)
+            results = await self._engine.generate(work.prompts, work.params, priority=work.priority)
+            if tokens := list(batch_rows.tokens_to_spell(work, results) - self._spelling.keys()):
+                self._spelling.update(zip(tokens, await self._engine.spell(tokens), strict=True))
+        except InvalidConfig:
+            raise  # a wrong key or replica is not this row's fault
+        except Error as error:
+            if isinstance(error, Unavailable):
+                self.stopped_by = self.stopped_by or error
+            return batch_rows.failure(row, error)
+        self._prompt_tokens += sum(result.usage.prompt_tokens for result in results)
+        self._completion_tokens += sum(result.usage.completion_tokens for result in results)
+        return batch_rows.answer(row, work, results, self._model, self._spelling)
+
+    async def _keep_reporting(self, report: Callable[[Summary], None]) -> None:
+        while True:
+            report(self._summary())
+            await asyncio.sleep(1)
+
+    def _summary(self) -> Summary:
+        files = self._files
+        return Summary(
+            rows=files.total,
+            answered=files.answered,
+            failed=files.failed,
+            retryable=files.retryable,
+            remaining=files.total - files.answered - files.failed,
+            resumed=self._resumed,
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            seconds=time.monotonic() - self._start,
+        )

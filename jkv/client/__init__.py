@@ -1,0 +1,1 @@
+"""`Client` and `AsyncClient`, which call servers over gRPC. Nothing here imports JAX."""

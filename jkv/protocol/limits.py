@@ -1,0 +1,8 @@
+"""The fixed limits on what a caller may send."""
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_TOKENIZE_BYTES = 2**20
+MAX_ID_LENGTH = 256
+MAX_CONTINUATIONS = 128
+MAX_PROFILE_SECONDS = 60
+BATCH_WINDOW = 512

@@ -1,0 +1,195 @@
+"""What gRPC and HTTP share: who is calling, whether there is room, and how a request can be ended."""
+
+import asyncio
+import logging
+import re
+import traceback
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from jkv.errors import Error, InvalidRequest, Overloaded, Unavailable
+from jkv.frontend.async_llm import AsyncLLM
+from jkv.protocol.limits import MAX_ID_LENGTH
+from jkv.protocol.protobuf import Aborted, Unauthenticated
+from jkv.results import Chunk, Result
+from jkv.server.metrics import Metrics
+from jkv.server.options import ServerOptions
+from jkv.server.process.backend import ProcessBackend
+from jkv.server.security import Security
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class ServedLLM(AsyncLLM):
+    """Adds what a server needs to know about a request before its result."""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._builder.tokenizer.token_bytes(token_id)
+
+    async def prompt_ids(self, prompts: Sequence[Any], *, prefix: bool = False) -> list[list[int]]:
+        build = self._builder.prompt_ids
+        return await asyncio.to_thread(lambda: [build(p, add_generation_prompt=not prefix) for p in prompts])
+
+
+class Scope:
+    """A block of one task that another can `end`. It then raises the given error where it was waiting."""
+
+    def __init__(self) -> None:
+        self._timeout = asyncio.timeout(None)  # already knows how to tell its own cancellation from others
+        self._error: Error | None = None
+
+    def end(self, error: Error) -> None:
+        if not self._error:
+            self._error = error
+            self._timeout.reschedule(0)
+
+    async def __aenter__(self) -> "Scope":
+        await self._timeout.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        error, self._error = self._error, Error("the scope is over")
+        try:
+            await self._timeout.__aexit__(*exception)
+        except TimeoutError:
+            assert error
+            raise error from None
+
+
+def as_error(error: Exception) -> Error:
+    """What to tell the caller. A bug is logged without its message, which might quote a prompt."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Error):
+        return error
+    log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return Error("internal error; see the server's log")
+
+
+async def convert(parts: Sequence[Result | Chunk], function: Callable[[], T]) -> T:
+    """Runs a conversion of results, off the event loop if they hold many logprobs."""
+    size = 0
+    for part in parts:
+        if isinstance(part, Chunk):
+            size += len(part.logprobs or ())
+        if result := part.result if isinstance(part, Chunk) else part:
+            size += len(result.prompt_logprobs or ()) + sum(len(out.logprobs or ()) for out in result.outputs)
+    return await asyncio.to_thread(function) if size > 512 else function()
+
+
+class Gateway:
+    """Lives on the event loop. It refuses work until `open`, and again after `refuse`."""
+
+    def __init__(
+        self, name: str, options: ServerOptions, security: Security, backend: ProcessBackend, metrics: Metrics
+    ) -> None:
+        self.name, self.options, self.backend, self.metrics = name, options, backend, metrics
+        self.refusal: str | None = "the server is starting"
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._security = security
+        self._views: dict[str, ServedLLM] = {}
+        self._load = 0
+        self._requests: dict[tuple[str, str], set[Scope]] = {}
+        self._listeners: set[Scope] = set()
+        metrics.ready.set_function(lambda: not self.refusal)
+        metrics.open.set_function(lambda: self._load)
+
+    @property
+    def full(self) -> bool:
+        return self._load >= self.options.max_requests
+
+    def open(self, llm: ServedLLM) -> None:
+        self._views[""], self.refusal = llm, None
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+        for scope in self._listeners:
+            scope.end(Unavailable(reason))
+
+    def end_all(self) -> None:
+        for scopes in self._requests.values():
+            for scope in scopes:
+                scope.end(Unavailable(self.refusal))
+
+    def owner(self, authorization: str | None) -> str:
+        try:
+            return self._security.owner(authorization)
+        except Unauthenticated as error:
+            self._count(error)
+            raise
+
+    def llm(self, owner: str) -> ServedLLM:
+        """The engine as one caller sees it. It outlasts `refuse`, for calls that start no work."""
+        if not self._views:
+            raise Unavailable(self.refusal)
+        if owner not in self._views:
+            self._views[owner] = self._views[""].owned_by(owner)
+        return self._views[owner]
+
+    def abort(self, owner: str, request_id: str) -> int:
+        if not request_id:
+            raise InvalidRequest("abort needs the id that the request was given")
+        scopes = self._requests.get((owner, request_id), ())
+        for scope in scopes:
+            scope.end(Aborted("the request was aborted"))
+        return len(scopes)
+
+    @asynccontextmanager
+    async def admit(self, owner: str, request_id: str = "", count: int = 1) -> AsyncIterator[ServedLLM]:
+        """Holds `count` places in the queue. `abort` and `end_all` raise inside the block."""
+        try:
+            self._check(request_id, count)
+            async with Scope() as scope:
+                scopes = self._requests.setdefault((owner, request_id), set())
+                scopes.add(scope)
+                self._add_load(count)
+                try:
+                    yield self.llm(owner)
+                finally:
+                    self._add_load(-count)
+                    scopes.remove(scope)
+                    if not scopes:
+                        del self._requests[owner, request_id]
+        except BaseException as error:
+            self._count(error)
+            raise
+        self._count(None)
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        """A block that waits for new work. It raises `Unavailable` as soon as the server wants none."""
+        if self.refusal:
+            raise Unavailable(self.refusal)
+        async with Scope() as scope:
+            self._listeners.add(scope)
+            try:
+                yield
+            finally:
+                self._listeners.remove(scope)
+
+    def _check(self, request_id: str, count: int) -> None:
+        limit = self.options.max_requests
+        if self.refusal:
+            raise Unavailable(self.refusal)
+        if len(request_id) > MAX_ID_LENGTH:
+            raise InvalidRequest(f"the id has {len(request_id)} characters; the limit is {MAX_ID_LENGTH}")
+        if count > limit:
+            raise InvalidRequest(f"the call holds {count} requests; the server's max_requests is {limit}")
+        if self._load + count > limit:
+            raise Overloaded(f"the queue is full ({limit} requests); retry later")
+
+    def _add_load(self, count: int) -> None:
+        self._load += count
+        self.idle.clear() if self._load else self.idle.set()
+
+    def _count(self, error: BaseException | None) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, Error):
+            outcome = re.sub(r"\B(?=[A-Z])", "_", type(error).__name__).lower()
+        else:
+            outcome = "ok" if error is None else "error" if isinstance(error, Exception) else "cancelled"
+        self.metrics.requests.labels(outcome).inc()

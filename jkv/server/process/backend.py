@@ -1,0 +1,212 @@
+"""A `Backend` whose engine is in another process."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import pickle
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from jkv.errors import Error, Unavailable
+from jkv.messages import EngineInfo, Event, Request
+from jkv.server.metrics import Metrics
+from jkv.server.process.child import Child
+from jkv.server.process.coalescing import REST_BESIDE_A_CPU_ENGINE, Coalescer
+from jkv.server.process.engine_main import CLOSE_SECONDS, HEADER, Launch, frame
+
+log = logging.getLogger(__name__)
+
+# jax.distributed aborts every host soon after one goes silent, so a group must name the cause sooner.
+_STOPPED_IN_GROUP_SECONDS = 10
+_EXIT_SECONDS = 5  # a process closes its socket a moment before it has an exit status
+
+
+class ProcessBackend(asyncio.Protocol):
+    """Reads the engine's messages on the event loop, where a thread would wait for the GIL at every step.
+
+    `ready` resolves when the engine is warm, and `stopped` with the error that ended it, if any.
+    """
+
+    info: EngineInfo
+
+    def __init__(self, launch: Launch, metrics: Metrics) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ready: asyncio.Future[None] = self._loop.create_future()
+        self.stopped: asyncio.Future[Error | None] = self._loop.create_future()
+        self.joined = False  # whether a following host has met the others
+        self._metrics, self._options = metrics, launch.server
+        self._stepping = False  # whether the engine has a step loop, which a following host's never has
+        self._coalescer = Coalescer(lambda events: None)
+        self._on_stop: Callable[[Unavailable], None] = lambda error: None
+        self._reason: str | None = None
+        self._silence = 0.0
+        self._inbox = bytearray()
+        self._outbox: deque[tuple[Any, ...]] = deque()
+        self._flushing = threading.Lock()  # held from when a flush is scheduled until it starts
+        self._tickets = itertools.count()
+        self._replies: dict[int, Future[Any]] = {}
+
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
+            self._child = Child(theirs, in_group=bool(launch.server.coordinator))
+        self._socket.sendall(frame(launch))
+
+    async def connect(self) -> None:
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        """Gives up on an engine whose process stays stopped, or whose step loop no longer answers."""
+        stall = self._options.stall_seconds
+        patience = min(stall, _STOPPED_IN_GROUP_SECONDS) if self._options.coordinator else stall
+        # Time is counted in ticks, because the clock also runs while this process is suspended.
+        tick, stopped_for = min(1, stall / 4), 0.0
+        while not self.stopped.done():
+            await asyncio.sleep(tick)
+            self._silence += tick if self._stepping else 0
+            if signal := self._child.stopped_by():
+                stopped_for += tick
+                if stopped_for > patience or self._silence > stall or self._reason:
+                    self._give_up(f"the engine stalled: its process was stopped by {signal}")
+            elif self._silence > stall:
+                self._give_up(f"the engine stalled: no step ended in {stall:g} s (stall_seconds)")
+            else:
+                stopped_for = 0
+                self._refresh_stats()
+
+    def listen(
+        self, on_events: Callable[[list[Event]], None], on_stop: Callable[[Unavailable], None]
+    ) -> None:
+        self._coalescer.deliver, self._on_stop = on_events, on_stop
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._send("submit", requests)
+        self._metrics.submitted(requests)
+
+    def abort(self, request_id: int, sample: int | None = None) -> None:
+        self._metrics.aborted(request_id, sample)
+        if not self._reason:
+            self._send("abort", request_id, sample)
+
+    def pin(self, request: Request, seconds: float) -> None:
+        self._send("pin", request, seconds)
+
+    def unpin(self, request_id: int) -> Future[bool]:
+        return self._ask("unpin", request_id)
+
+    def stats(self) -> Future[dict[str, Any]]:
+        return self._ask("stats")
+
+    def profile(self, folder: Path, seconds: float) -> Future[None]:
+        return self._ask("profile", folder, seconds)
+
+    def is_live(self, stall_seconds: float) -> bool:
+        return not self._reason and self._silence <= stall_seconds
+
+    def close(self) -> None:
+        """Hangs up, which tells the engine to close."""
+        self._reason = self._reason or "the server is shutting down"
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    async def wait_closed(self) -> None:
+        """Waits for the process. Its time to close starts only once its last step has ended."""
+        if self._stepping:
+            await self.stopped
+        if await self._child.wait(CLOSE_SECONDS) is None:
+            log.warning("the engine did not close within %d s, so it is killed", CLOSE_SECONDS)
+            self._child.kill()
+        self._socket.close()
+
+    def data_received(self, data: bytes) -> None:
+        inbox = self._inbox
+        inbox += data
+        self._silence = 0
+        while len(inbox) >= HEADER.size and len(inbox) >= (end := HEADER.size + HEADER.unpack_from(inbox)[0]):
+            message = pickle.loads(inbox[HEADER.size : end])
+            del inbox[:end]
+            self._handle(message)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._reporting = asyncio.create_task(self._report_death())
+
+    async def _report_death(self) -> None:
+        await self._child.wait(_EXIT_SECONDS)
+        self._stop(Error(self._child.describe_end()))
+
+    def _handle(self, message: tuple[Any, ...]) -> None:
+        match message:
+            case "events", when, rows:
+                events = list(map(Event._make, rows))
+                self._metrics.stepped(when, events)
+                self._coalescer.add(events)
+            case "reply", ticket, value, error if future := self._replies.pop(ticket, None):
+                future.set_exception(error) if error else future.set_result(value)
+            case "ready", info:
+                self.info, self._stepping = info, bool(info)
+                if info and info.device == "cpu":  # hosts that follow have none
+                    self._coalescer.rest = REST_BESIDE_A_CPU_ENGINE
+                self.ready.set_result(None)
+                self._refresh_stats()
+            case ("joined",):
+                self.joined = True
+            case "stopped", error:
+                self._stop(error)
+
+    def _refresh_stats(self) -> None:
+        """The step loop answers this, so an answer also shows that it is alive."""
+        if self._stepping and not self._reason:
+            self.stats().add_done_callback(self._on_stats)
+
+    def _give_up(self, reason: str) -> None:
+        self._stop(Error(reason))
+        self._child.kill()
+
+    def _on_stats(self, future: Future[dict[str, Any]]) -> None:
+        if error := future.exception():
+            self._stop(Error(f"the engine died: {error}"))
+        else:
+            self._metrics.engine = future.result()
+
+    def _stop(self, error: Error | None) -> None:
+        if self.stopped.done():
+            return
+        error = None if self._reason else error  # whatever follows `close` is no fault
+        self.stopped.set_result(error)
+        self._reason = self._reason or str(error or "the engine is closed")
+        if error:
+            self._child.kill()
+        self._coalescer.flush()
+        self._on_stop(Unavailable(self._reason))
+        while self._replies:
+            self._replies.popitem()[1].set_exception(Unavailable(self._reason))
+
+    def _ask(self, method: str, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        if self._reason:
+            future.set_exception(Unavailable(self._reason))
+        else:
+            self._replies[ticket := next(self._tickets)] = future
+            self._send(method, ticket, *arguments)
+        return future
+
+    def _send(self, *command: Any) -> None:
+        """Commands from one turn of the event loop travel together."""
+        if self._reason:
+            raise Unavailable(self._reason)
+        self._outbox.append(command)
+        if self._flushing.acquire(blocking=False):
+            self._loop.call_soon_threadsafe(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing.release()
+        if (commands := [self._outbox.popleft() for _ in range(len(self._outbox))]) and not self._reason:
+            self._transport.write(frame(commands))

@@ -1,1 +1,0 @@
-"""The gRPC and HTTP servers, the client and batch jobs."""
