@@ -35,10 +35,6 @@ def lacks_jax(interpret: bool) -> str | None:
     return None
 
 
-def round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
-
-
 def pad_to(x: jax.Array, *shape: int) -> jax.Array:
     """Adds zeros to the last axes."""
     shape = x.shape[: -len(shape)] + shape

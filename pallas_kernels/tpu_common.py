@@ -12,10 +12,6 @@ SUBLANES = 16  # of a 16-bit tile, which also aligns 32-bit ones
 VMEM_BYTES = 56 << 20  # v5p and tpu7x have 64 MiB a core; the others have more
 
 
-def round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
-
-
 def pad_to(x: Array, axis: int, multiple: int) -> Array:
     """Zeros after the end of an axis, up to a multiple."""
     padding = [(0, 0)] * x.ndim

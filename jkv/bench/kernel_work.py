@@ -16,6 +16,7 @@ from jkv.kernels.selection import Kernels, choose_kernels
 from pallas_kernels.attention.blocked import BlockedAttention
 from pallas_kernels.attention.interface import AttentionKernel, Heads, Scoring
 from pallas_kernels.formats import FORMATS
+from pallas_kernels.rounding import round_up
 from pallas_kernels.verification import reference
 
 Groups = Sequence[tuple[int, int, int]]
@@ -109,7 +110,7 @@ def _paged(
     batch: Any = shuffled_batch(np.random.default_rng(0), lengths, heads.page_size, len(lengths))
     if label.startswith(CONTIGUOUS):
         batch.table[batch.table > 0] = 1 + np.arange(batch.table.max())
-    queries = -(-int(batch.query_start[-1]) // 8) * 8, heads.kv_heads * heads.group, heads.dim
+    queries = round_up(int(batch.query_start[-1]), 8), heads.kv_heads * heads.group, heads.dim
     scoring = Scoring(heads.dim**-0.5)
     return TimedCall(
         *("attention", shape, f"{kernel.name}, {label}", heads.format.name),

@@ -10,14 +10,11 @@ import numpy as np
 
 from pallas_kernels.attention.interface import AttentionKernel, Heads, Pages, Ragged, Scoring
 from pallas_kernels.formats import PageFormat
+from pallas_kernels.rounding import round_up
 from pallas_kernels.verification.reference import Drafts
 
 Lengths = Sequence[tuple[int, int]]
 """Each sequence's query tokens, and its length with them."""
-
-
-def _round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
 
 
 def shuffled_batch(rng: np.random.Generator, lengths: Lengths, page_size: int, seqs: int) -> Ragged:
@@ -25,7 +22,7 @@ def shuffled_batch(rng: np.random.Generator, lengths: Lengths, page_size: int, s
     queries, kv_len = np.pad(np.array(lengths, np.int32).reshape(-1, 2), ((0, seqs - len(lengths)), (0, 0))).T
     needed = -(-kv_len // page_size)
     row = rng.permutation(seqs + 1)[:seqs].astype(np.int32)
-    table = np.zeros((seqs + 1, _round_up(int(needed.max()) + 1, 8)), np.int32)
+    table = np.zeros((seqs + 1, round_up(int(needed.max()) + 1, 8)), np.int32)
     for at, ids in zip(row, np.split(1 + rng.permutation(needed.sum()), needed.cumsum()[:-1]), strict=True):
         table[at, : len(ids)] = ids
     arrays: Any = table, row, np.append(0, queries.cumsum()).astype(np.int32), kv_len, np.int32(len(lengths))
@@ -92,9 +89,9 @@ def attention_case(
 ) -> AttentionCase:
     """Padding is NaN, as are the pages that stale entries name. `tokens` and `seqs` are the buckets."""
     rng, size = np.random.default_rng(seed), heads.page_size
-    batch = shuffled_batch(rng, lengths, size, seqs or _round_up(len(lengths) + 1, 8))
+    batch = shuffled_batch(rng, lengths, size, seqs or round_up(len(lengths) + 1, 8))
     table: Any = batch.table
-    num_pages, live = _round_up(int(table.max()) + 2, 8), int(batch.query_start[-1])
+    num_pages, live = round_up(int(table.max()) + 2, 8), int(batch.query_start[-1])
 
     slots = np.full(num_pages * size, -1, np.int32)
     first = 0
@@ -113,7 +110,7 @@ def attention_case(
         x[first:] = np.nan
         return x
 
-    shape = tokens or _round_up(live + 1, 16), heads.kv_heads * heads.group, heads.dim
+    shape = tokens or round_up(live + 1, 16), heads.kv_heads * heads.group, heads.dim
     queries = rng.standard_normal(shape, np.float32) * 2  # a peaked softmax shows a wrong key
     queries[live:] = np.nan
     return AttentionCase(heads, scoring, batch, queries.astype(dtype), cached(), cached(), slots, num_pages)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt8
 
 from pallas_kernels.attention.interface import Ragged
+from pallas_kernels.rounding import round_up
 
 _RECENT_QUERIES = 2
 _BLOCK = 1024  # tokens scored at a time, so that the cost follows the context and not its limit
@@ -23,7 +24,7 @@ class KeySketch(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, tokens: int, kv_heads: int, dim: int) -> Self:
-        shape = rows, -(-tokens // _BLOCK) * _BLOCK, kv_heads
+        shape = rows, round_up(tokens, _BLOCK), kv_heads
         return cls(jnp.zeros((*shape, -(-dim // 4)), jnp.uint8), jnp.zeros(shape, jnp.float32))
 
     def updated(self, k: Array, rows: Array, positions: Array) -> Self:

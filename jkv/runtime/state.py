@@ -19,6 +19,7 @@ from jkv.runtime.key_basis import KeyBasis
 from jkv.runtime.key_sketch import KeySketch
 from jkv.runtime.planes import Planes
 from pallas_kernels.attention.interface import Pages
+from pallas_kernels.rounding import round_up
 
 Role = Literal["target", "draft"]
 """The target is the model that is served."""
@@ -102,7 +103,7 @@ def empty_state(setup: Setup, blocks: int) -> State:
             [KeySketch.empty(rows, buckets.max_len, *head) if sparse else None for _ in planes],
         ),
         # A TPU streams a table in whole tiles.
-        PageTables(jnp.zeros((grouping.tables * rows, -(-buckets.columns // 128) * 128), jnp.int32)),
+        PageTables(jnp.zeros((grouping.tables * rows, round_up(buckets.columns, 128)), jnp.int32)),
         jnp.zeros((buckets.tokens, setup.config.hidden_size), setup.kernels.activation_dtype),
         jnp.zeros((rows, buckets.max_len), jnp.int32),
         LogitEdits(

@@ -15,12 +15,13 @@ from pallas_kernels.attention.gpu_merge import merge_pieces
 from pallas_kernels.attention.gpu_schedule import Blocks, schedule
 from pallas_kernels.attention.interface import Heads, Ragged, Scoring
 from pallas_kernels.attention.plain_layout import PlainLayout, PlainPages
+from pallas_kernels.rounding import round_up
 
 
 def _padded(heads: Heads) -> Heads:
     """Shared memory is swizzled in runs of at least 32 bytes."""
     run = 32 if heads.format.scaled else 16
-    return replace(heads, dim=gpu.round_up(heads.dim, run))
+    return replace(heads, dim=round_up(heads.dim, run))
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _attend(
     plan, job, row = schedule(heads, scoring, blocks, batch, tokens)
     jobs, rows = plan.jobs, tokens * heads.group
     by_head = queries.astype(jnp.bfloat16).reshape(tokens, heads.kv_heads, heads.group, dim).swapaxes(0, 1)
-    by_head = gpu.pad_to(by_head.reshape(-1, rows, dim), gpu.round_up(rows, gpu.MMA_ROWS), heads.dim)
+    by_head = gpu.pad_to(by_head.reshape(-1, rows, dim), round_up(rows, gpu.MMA_ROWS), heads.dim)
 
     def body(*refs: Any, **smem: Any) -> None:
         Worker(heads, scoring, blocks, Scratch(**smem), *refs).run()

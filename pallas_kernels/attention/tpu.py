@@ -15,7 +15,8 @@ from pallas_kernels.attention.interface import Heads, Ragged, Scoring
 from pallas_kernels.attention.tpu_copies import Copies, Items, list_items
 from pallas_kernels.attention.tpu_layout import TpuLayout, TpuPages, code_lanes, padded_dim, scale_lanes
 from pallas_kernels.attention.tpu_softmax import Softmax, Tile
-from pallas_kernels.tpu_common import LANES, SUBLANES, call_options, pad_to, round_up
+from pallas_kernels.rounding import round_up
+from pallas_kernels.tpu_common import LANES, SUBLANES, call_options, pad_to
 
 
 class Blocks(NamedTuple):

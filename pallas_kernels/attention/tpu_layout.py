@@ -14,7 +14,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from pallas_kernels.attention.interface import Heads
-from pallas_kernels.tpu_common import LANES, iota, pad_to, round_up
+from pallas_kernels.rounding import round_up
+from pallas_kernels.tpu_common import LANES, iota, pad_to
 
 
 class TpuPages(NamedTuple):

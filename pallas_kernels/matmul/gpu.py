@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import gpu
+from pallas_kernels.rounding import round_up
 
 _GROUP = 32  # inputs that share a scale
 _PANEL = 64  # inputs in eight words
@@ -42,7 +43,7 @@ class GpuInt4:
         return gpu.lacks_jax(self.interpret)
 
     def shapes(self, shape: tuple[int, int]) -> Int4Panels:
-        outputs, panels = gpu.round_up(shape[0], gpu.MMA_ROWS), pl.cdiv(shape[1], _PANEL)
+        outputs, panels = round_up(shape[0], gpu.MMA_ROWS), pl.cdiv(shape[1], _PANEL)
         words = jax.ShapeDtypeStruct((panels, outputs, 8), jnp.int32)
         return Int4Panels(words, jax.ShapeDtypeStruct((2 * panels, outputs), jnp.bfloat16), shape)
 
@@ -88,7 +89,7 @@ def _unpack(words: Any, scales: Any, nibble: Array) -> Array:
 def _apply(x: Array, packed: Int4Panels, out_dtype: Any, interpret: bool) -> Array:
     panels, outputs, _ = packed.words.shape
     block_tokens = min(max(pl.next_power_of_2(len(x)), 8), 128)
-    tokens = gpu.round_up(len(x), block_tokens)
+    tokens = round_up(len(x), block_tokens)
     # Few tokens: many small programs, to keep memory busy. Many: tall tiles, to read x less often.
     block_outputs = 128 if tokens > 128 and outputs > 64 else 64
     step_panels, stages = min(panels, 4, 128 // block_tokens), 3

@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int, Int8
 
-from pallas_kernels.tpu_common import LANES, SUBLANES, call_options, dot, pad_to, round_up
+from pallas_kernels.rounding import round_up
+from pallas_kernels.tpu_common import LANES, SUBLANES, call_options, dot, pad_to
 
 _GROUP = 32  # inputs that share a scale
 _PER_WORD = 8

@@ -14,7 +14,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.noise import gumbel
-from pallas_kernels.tpu_common import LANES, call_options, iota, pad_to, round_up
+from pallas_kernels.rounding import round_up
+from pallas_kernels.tpu_common import LANES, call_options, iota, pad_to
 from pallas_kernels.verification.reference import GREEDY, UNSEEDED, Drafts
 
 _SEQS = 8

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jkv.kernels.cpu.library import FORMATS, PANEL, call
 from pallas_kernels.attention.interface import Heads, Ragged, Scoring
+from pallas_kernels.rounding import round_up
 
 _UNBOUNDED = 1 << 40
 
@@ -20,7 +21,7 @@ class CpuAttention:
         return None if heads.format.name in FORMATS else f"it cannot read {heads.format.name} pages"
 
     def allocate(self, heads: Heads, num_pages: int) -> Array:
-        strips, channels = -(-heads.page_size // PANEL), -(-heads.dim // PANEL) * PANEL
+        strips, channels = -(-heads.page_size // PANEL), round_up(heads.dim, PANEL)
         words = 2 * PANEL * (channels * heads.format.bits // 32 + heads.format.scaled)
         pool = jax.ShapeDtypeStruct((num_pages, heads.kv_heads, strips, words), jnp.uint32)
         # Without the effect, XLA would allocate one layer's pool and copy it, touching every page.

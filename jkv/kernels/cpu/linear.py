@@ -14,6 +14,7 @@ from jaxtyping import Array
 from jkv.kernels.cpu.library import FORMATS, PANEL, call
 from jkv.kernels.interface import WeightFormat
 from jkv.kernels.weight_formats import GROUP, quantize_int4, quantize_int8
+from pallas_kernels.rounding import round_up
 
 _PER_WORD = {"float32": 1, "bfloat16": 2, "int8": 4, "int4": 8}
 
@@ -30,7 +31,7 @@ class Panels:
     @property
     def padded_inputs(self) -> int:
         unit = GROUP if self.format == "int4" else _PER_WORD[self.format]
-        return -(-self.shape[1] // unit) * unit
+        return round_up(self.shape[1], unit)
 
     @property
     def format_index(self) -> int:
