@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jkv.results import Result as Result
     from jkv.results import Usage as Usage
 
-_HOMES = {
+_MODULES = {
     "EngineOptions": "jkv.options",
     "SamplingParams": "jkv.params",
     "Chunk": "jkv.results",
@@ -44,13 +44,13 @@ _HOMES = {
     "Client": "jkv.client.sync_client",
     "AsyncClient": "jkv.client.async_client",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'jkv' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

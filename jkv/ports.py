@@ -10,5 +10,5 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def cause(error: Exception) -> str:
-    """The system's words for why a socket failed, without the number and address that Python adds."""
+    """The system's message for why a socket failed, without the number and address that Python adds."""
     return str(getattr(error, "strerror", None) or error).partition(" (while")[0] or "the connection closed"

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from jkv.cli import build_app, main
-from jkv.server.lifecycle import LIVENESS, READINESS
+from jkv.server.listeners import LIVENESS, READINESS
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

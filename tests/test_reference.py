@@ -14,7 +14,7 @@ import jkv
 from jkv import userfiles
 from jkv.cache import pins
 from jkv.cli import COMMANDS, build_app
-from jkv.frontend import base, requests
+from jkv.frontend import arguments, requests
 from jkv.text import chat, grammar
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
@@ -60,7 +60,7 @@ def test_limits():
     counts = [
         *(chat.MAX_MESSAGES, chat.MAX_MESSAGE_DEPTH, grammar.MAX_CONSTRAINT_CHARS, grammar.MAX_SCHEMA_DEPTH),
         *(grammar.MAX_REGEX_PARTS, grammar.TRIAL_SECONDS, grammar.TRIAL_BYTES),
-        *(requests.MAX_PRIORITY, base.MAX_PIN_SECONDS, pins.MAX_PINS),
+        *(arguments.MAX_PRIORITY, requests.MAX_PIN_SECONDS, pins.MAX_PINS),
         *(userfiles.MAX_LINE_CHARS, userfiles.MAX_CONFIG_CHARS),
     ]
     expected = ["max_model_len", f"{pins.POOL_SHARE:.0%}", *(f"{count:,}" for count in counts)]

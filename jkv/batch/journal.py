@@ -1,4 +1,4 @@
-"""A batch job's files. The output is the only record of what is done, so nothing can disagree with it.
+"""Keeps track of which rows of a batch job are done. The output file is the only record of that.
 
 OUT.progress says which input and settings the output belongs to, and holds the job's lock. The index of ids
 is a temporary database, built anew from the two files at each start.
@@ -31,14 +31,16 @@ CREATE TABLE kept (offset INTEGER PRIMARY KEY);
 _CHANGES = {"input": "the input", "sampling": "the sampling flags", "model": "the model or its options"}
 
 
-class BatchFiles:
+class Journal:
     """Call `resume` before `pending` and `append`. The counts include earlier runs."""
 
     def __init__(self, source: Path, target: Path, sampling: Json, max_model_len: int | None = None) -> None:
         """`max_model_len` is the limit that the user asked for, if any."""
         self._asked_len = max_model_len
         self.source, self.target = source, Path(os.path.realpath(target))
-        self._progress_path, self._spare = (Path(f"{self.target}.{end}") for end in ("progress", "mending"))
+        self._progress_path, self._rewrite_path = (
+            Path(f"{self.target}.{end}") for end in ("progress", "mending")
+        )
         self.total = self.answered = self.failed = self.retryable = 0
         self._openai = False
         self._check_paths()
@@ -47,7 +49,7 @@ class BatchFiles:
             self._index.executescript(_SCHEMA)
             self._identity = {"input": self._index_input(), "sampling": json.loads(json.dumps(sampling))}
             self._progress = self._lock()
-            self._compare()
+            self._check_resumable()
             self._stack = self._stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -59,10 +61,10 @@ class BatchFiles:
             raise Error(f"cannot keep the index of ids in the temporary folder: {error}")
 
     def resume(self, model: Json) -> None:
-        """Reads what earlier runs wrote, and takes out torn lines and failures that may pass."""
+        """Reads the output of earlier runs, and removes half-written lines and retryable errors from it."""
         self._identity["model"] = model
-        if self._compare():
-            self._mend()
+        if self._check_resumable():
+            self._repair_output()
         else:
             self._progress.truncate(0)
             self._progress.write(encode({"version": PROGRESS_VERSION} | self._identity))
@@ -82,7 +84,7 @@ class BatchFiles:
                 raise changed
             if not done:
                 row = read_row(line, openai=self._openai)
-                if row.problem and first:  # its own id is unreadable, and its line number is another's id
+                if row.problem and first:  # Its line number is another row's id, so it gets no id.
                     row = dataclasses.replace(row, id=None)
                 elif not row.problem and first != row.line:
                     row = dataclasses.replace(row, problem=f"the id is already that of line {first}")
@@ -106,7 +108,7 @@ class BatchFiles:
             raise InvalidConfig(f"{self.source} {why}; a job needs a file that it can read again")
         if not self.target.parent.is_dir():
             raise InvalidConfig(f"cannot write {self.target}: it is not in a folder that exists")
-        for path in (self.target, self._progress_path, self._spare):
+        for path in (self.target, self._progress_path, self._rewrite_path):
             if path.exists() and path.samefile(self.source):
                 raise InvalidConfig(f"writing {path} would overwrite the input")
             if path.exists() and not path.is_file():
@@ -142,14 +144,14 @@ class BatchFiles:
             self.total += 1
         return whole.hexdigest()
 
-    def _same(self, saved: Any, now: Any, key: str) -> bool:
-        """The pool's size moves `max_model_len` between runs, so only asking for a lower one is a change."""
+    def _unchanged(self, saved: Any, now: Any, key: str) -> bool:
+        """`max_model_len` varies with the pool's size, so it counts only if the user asks for a lower one."""
         if key != "model" or not isinstance(saved, dict) or not isinstance(saved.get("max_model_len"), int):
             return bool(saved == now)
         lowered = self._asked_len is not None and self._asked_len < saved["max_model_len"]
         return saved.get("fingerprint") == now["fingerprint"] and not lowered
 
-    def _compare(self) -> bool:
+    def _check_resumable(self) -> bool:
         """Whether there is output to resume. Raises if it belongs to another job."""
         if not self._has_output():
             return False
@@ -161,7 +163,7 @@ class BatchFiles:
                 changed = [
                     _CHANGES[key]
                     for key, value in self._identity.items()
-                    if not self._same(saved.get(key), value, key)
+                    if not self._unchanged(saved.get(key), value, key)
                 ]
                 problem = changed and f"{' and '.join(changed)} changed since it was begun"
             case _:
@@ -170,27 +172,28 @@ class BatchFiles:
             raise InvalidConfig(f"cannot resume {self.target}: {problem}; delete it or name another output")
         return True
 
-    def _mend(self) -> None:
+    def _repair_output(self) -> None:
+        """Truncates the output if the rows to drop are all at its end, and otherwise rewrites it."""
         size = end = 0  # of the rows to keep
         with self.target.open("rb") as file:
             for offset, text in _lines(file):
-                if text.endswith(b"\n") and self._keeps(_loads(text), offset):
+                if text.endswith(b"\n") and self._mark_done(_loads(text), offset):
                     self._index.execute("INSERT INTO kept VALUES (?)", (offset,))
                     size, end = size + len(text), offset + len(text)
         if size == end:
             os.truncate(self.target, end)
-            self._spare.unlink(missing_ok=True)
+            self._rewrite_path.unlink(missing_ok=True)
             return
-        with self.target.open("rb") as file, self._spare.open("wb") as spare:
-            shutil.copymode(self.target, self._spare)
+        with self.target.open("rb") as file, self._rewrite_path.open("wb") as rewritten:
+            shutil.copymode(self.target, self._rewrite_path)
             for (offset,) in self._index.execute("SELECT offset FROM kept ORDER BY offset"):
                 file.seek(offset)
-                spare.write(file.readline())
-            _sync(spare)
-        self._spare.replace(self.target)
+                rewritten.write(file.readline())
+            _sync(rewritten)
+        self._rewrite_path.replace(self.target)
 
-    def _keeps(self, output: Any, offset: int) -> bool:
-        """Marks the input line that an output row answers, unless the row is torn or to be tried again."""
+    def _mark_done(self, output: Any, offset: int) -> bool:
+        """Marks the input line that an output row answers. False if the row is damaged or retryable."""
         match output:
             case None | {"error": {"retryable": True}}:
                 return False

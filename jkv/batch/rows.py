@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jkv.errors import Error, InvalidRequest
-from jkv.frontend.requests import is_chat
+from jkv.frontend.arguments import is_chat
 from jkv.params import SamplingParams
 from jkv.protocol import openai_replies, openai_requests
+from jkv.protocol.statuses import status_of
 from jkv.results import Result
 from jkv.userfiles import Line
 
@@ -30,7 +31,7 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class RowRequest:
     """What a row asks for. `call` is set for a row in OpenAI's format."""
 
     prompts: list[Any]
@@ -59,14 +60,14 @@ def read_row(line: Line, *, openai: bool = False) -> Row:
     return Row(line.number, id, fields, openai)
 
 
-def parse(row: Row, defaults: SamplingParams) -> Work:
+def parse(row: Row, defaults: SamplingParams) -> RowRequest:
     """The row's own sampling fields win over `defaults`."""
     if row.problem:
         raise InvalidRequest(row.problem)
     return (_parse_openai if row.openai else _parse_own)(dict(row.fields), defaults)
 
 
-def _parse_own(fields: Json, defaults: SamplingParams) -> Work:
+def _parse_own(fields: Json, defaults: SamplingParams) -> RowRequest:
     if ("prompt" in fields) == ("messages" in fields):
         raise InvalidRequest('a row needs either "prompt" or "messages"')
     if "messages" in fields:
@@ -75,29 +76,29 @@ def _parse_own(fields: Json, defaults: SamplingParams) -> Work:
     elif not isinstance(prompt := fields.pop("prompt"), str | list) or is_chat(prompt):
         raise InvalidRequest("prompt must be text or a list of token ids")
     priority = fields.pop("priority", 0)
-    return Work([prompt], SamplingParams(**defaults.model_dump(exclude_unset=True) | fields), priority)
+    return RowRequest([prompt], SamplingParams(**defaults.model_dump(exclude_unset=True) | fields), priority)
 
 
-def _parse_openai(fields: Json, defaults: SamplingParams) -> Work:
+def _parse_openai(fields: Json, defaults: SamplingParams) -> RowRequest:
     if unknown := fields.keys() - _OPENAI_FIELDS:
         raise InvalidRequest(f"unknown field {min(unknown)[:60]!r}; a row has {sorted(_OPENAI_FIELDS)}")
     if fields.get("method", "POST") != "POST":
         raise InvalidRequest("method must be POST")
     body = fields.get("body")
     if isinstance(body, dict) and body.get("max_tokens") is None:
-        body = body | {"max_tokens": defaults.max_tokens}  # ahead of the format's own default
+        body = body | {"max_tokens": defaults.max_tokens}  # The job's default replaces OpenAI's 16.
     call = openai_requests.parse(fields.get("url", ""), body)
     if call.stream:
         raise InvalidRequest("a batch row cannot be streamed")
     params = defaults.replace(**call.params.model_dump(exclude_unset=True))
-    return Work(call.prompts, params, call.priority, dataclasses.replace(call, params=params))
+    return RowRequest(call.prompts, params, call.priority, dataclasses.replace(call, params=params))
 
 
-def tokens_to_spell(work: Work, results: list[Result]) -> set[int]:
+def tokens_needing_bytes(request: RowRequest, results: list[Result]) -> set[int]:
     """The tokens whose bytes the answer shows."""
     tokens: set[int] = set()
-    for result in results if work.call else ():
-        if work.call and (work.call.echo or result.prompt_logprobs):
+    for result in results if request.call else ():
+        if request.call and (request.call.echo or result.prompt_logprobs):
             tokens.update(result.prompt_token_ids, *filter(None, result.prompt_top_logprobs or ()))
         for output in result.outputs:
             if output.logprobs is not None:
@@ -105,30 +106,34 @@ def tokens_to_spell(work: Work, results: list[Result]) -> set[int]:
     return tokens
 
 
-def answer(row: Row, work: Work, results: list[Result], model: str, spelling: dict[int, bytes]) -> Json:
-    if work.call:
-        body = openai_replies.response(work.call, results, model=model, speller=spelling.__getitem__)
-        response = {"status_code": 200, "request_id": work.call.id, "body": body}
+def answer(
+    row: Row, request: RowRequest, results: list[Result], model: str, bytes_by_token: dict[int, bytes]
+) -> Json:
+    if request.call:
+        body = openai_replies.response(
+            request.call, results, model=model, token_bytes=bytes_by_token.__getitem__
+        )
+        response = {"status_code": 200, "request_id": request.call.id, "body": body}
         return _openai_head(row) | {"response": response, "error": None}
     [result] = results
     scores = ("prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs") if result.prompt_logprobs else ()
     return {
         "id": row.id,
-        "outputs": [_present(output) for output in result.outputs],
-        "usage": _present(result.usage),
-        **(_present(result, *scores) if scores else {}),
+        "outputs": [_non_null_fields(output) for output in result.outputs],
+        "usage": _non_null_fields(result.usage),
+        **(_non_null_fields(result, *scores) if scores else {}),
     }
 
 
 def failure(row: Row, error: Error) -> Json:
-    code = openai_requests.error_body(error)["error"]["code"]
+    code = status_of(error).code
     head = _openai_head(row) | {"response": None} if row.openai else {"id": row.id}
     details = {"code": code, "message": str(error), "retryable": error.retryable}
     return head | {"line": row.line, "error": details}
 
 
 def encode(output: Json) -> bytes:
-    """One line of ASCII, which no reader splits or misreads. A number that is not finite is null."""
+    """Encodes a row as a line of ASCII JSON, which any reader can decode. NaN and infinity become null."""
     try:
         text = json.dumps(output, allow_nan=False)
     except ValueError:
@@ -140,6 +145,6 @@ def _openai_head(row: Row) -> Json:
     return {"id": f"batch_req_{row.line}", "custom_id": row.id}
 
 
-def _present(record: Any, *names: str) -> Json:
+def _non_null_fields(record: Any, *names: str) -> Json:
     values = {name: getattr(record, name) for name in names or record.__slots__}
     return {name: value for name, value in values.items() if value is not None}

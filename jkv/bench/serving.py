@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 
 from jkv.bench.serving_targets import Target
 from jkv.errors import Error, InvalidConfig
-from jkv.frontend.requests import is_chat
+from jkv.frontend.arguments import is_chat
 from jkv.params import SamplingParams
 from jkv.settings import Settings
 from jkv.userfiles import read_jsonl

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from jkv.errors import Error, InvalidConfig, Unavailable
-from jkv.frontend.requests import is_chat
+from jkv.frontend.arguments import is_chat
 from jkv.params import SamplingParams
 from jkv.results import Usage
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from jkv.batch.job import Embedded, Job, Remote, Summary
-from jkv.batch.journal import BatchFiles
+from jkv.batch.journal import Journal
 from jkv.cli.output import print_json
 from jkv.client.options import ClientOptions
 from jkv.errors import InvalidConfig
@@ -58,9 +58,9 @@ def run(
             return await job.run(progress.show, client.max_in_flight)
 
     sampling = params.model_dump(mode="json", exclude_defaults=True)
-    with BatchFiles(input, output, sampling, options.max_model_len) as files:
+    with Journal(input, output, sampling, options.max_model_len) as journal:
         engine = remote or Embedded(model or DEFAULT_MODEL, **own)
-        job, progress = Job(files, engine, params), _Progress()
+        job, progress = Job(journal, engine, params), _Progress()
         try:
             summary = asyncio.run(finish(job, engine))
         finally:
@@ -72,7 +72,7 @@ def run(
 
 
 class _Progress:
-    """One line that changes on a terminal, and a line now and then in a log."""
+    """Shows progress: it redraws one line on a terminal, and otherwise prints a line now and then."""
 
     def __init__(self) -> None:
         self._due = 0.0

@@ -81,7 +81,7 @@ def run(
         if config and measured and report["steps"] is not None:
             try:
                 limit = serving_limit.share_of_limit(config, info, report, timed.timings, measured)
-            except Exception as error:  # No failure of this one figure is worth the whole run.
+            except Exception as error:  # The run's results are still worth printing.
                 log.warning("The share of the limits is left out: %s: %s", type(error).__name__, error)
         return timed, {"model": info["model"], "device": info["device"]} | report | {"limit": limit}
 
@@ -89,7 +89,7 @@ def run(
         timed = Run(HttpTarget(url, model, authorization(), tls_context(tls)), workload)
         report = asyncio.run(timed.measure(prompts)) | {"limit": None}
     elif server:
-        # A retry or a request held back would pass for the server's latency.
+        # The client must not retry or queue requests, since that time would count as the server's latency.
         client = AsyncClient(server, retry_seconds=0, max_in_flight=len(prompts), **tls.model_dump())
         timed, report = asyncio.run(measure(client))
     else:

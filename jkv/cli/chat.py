@@ -4,7 +4,7 @@ import contextlib
 import sys
 from importlib import import_module
 
-from jkv.cli.generate import for_reading
+from jkv.cli.generate import with_terminal_defaults
 from jkv.cli.output import print_stream
 from jkv.errors import GenerationError, InvalidRequest
 from jkv.frontend.llm import LLM
@@ -20,7 +20,7 @@ def run(
 ) -> None:
     """Talk with a model in the terminal, one line a turn.
 
-    With no flag on how to draw tokens, it draws at temperature 0.6 with top-p 0.9.
+    Unless a flag says how to sample, it uses temperature 0.6 and top-p 0.9.
 
     Parameters
     ----------
@@ -31,7 +31,7 @@ def run(
     """
     if params.logprobs is not None or params.prompt_logprobs is not None:
         raise InvalidRequest("jkv chat prints only text; use jkv generate for logprobs")
-    params = for_reading(params)
+    params = with_terminal_defaults(params)
     opening = [] if system is None else [{"role": "system", "content": system}]
     with LLM(model, **options.model_dump(exclude_unset=True)) as llm:
         if not llm.info()["has_chat_template"]:

@@ -43,11 +43,11 @@ def run(
     eval_tokens
         Most tokens to measure on.
     seed
-        Of the sampled text, and of the method random.
+        Seeds the sampled text and the method random.
     json
         Print the figures as JSON.
     """
-    from jkv.uptrain import convert  # Only now: on import, Orbax sets up logging if nothing has.
+    from jkv.uptrain import convert  # Imported late, or Orbax would set up logging before we do.
 
     report = convert(
         model,

@@ -47,7 +47,7 @@ def with_flags(run: Callable[..., int | None], log_level: str) -> Callable[..., 
     def command(*args: Any, **flags: Any) -> int | None:
         given = signature.bind(*args, **flags).arguments
         for name in given.keys() & fields.keys():
-            if dict in _kinds(fields[name][0].annotation):
+            if dict in _member_types(fields[name][0].annotation):
                 given[name] = _json_flag(name, given[name])
         skipped: list[str] = []
         if takes_config and (path := given.pop("config", None)):
@@ -86,7 +86,7 @@ def _keyword(name: str, hint: Any, default: Any, **settings: Any) -> inspect.Par
 
 
 def _flag(name: str, field: FieldInfo, cls: type[Settings]) -> inspect.Parameter:
-    kinds, text = list(_kinds(field.annotation)), " ".join((field.description or "").split())
+    kinds, text = list(_member_types(field.annotation)), " ".join((field.description or "").split())
     default = field.get_default(call_default_factory=True)
     hint: Any = kinds[0]
     if dict in kinds:
@@ -109,7 +109,7 @@ def _flag(name: str, field: FieldInfo, cls: type[Settings]) -> inspect.Parameter
     )
 
 
-def _kinds(hint: Any) -> Iterator[Any]:
+def _member_types(hint: Any) -> Iterator[Any]:
     """The plain types and literals that an annotation is made of, outermost first."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is None or origin is Literal:
@@ -118,7 +118,7 @@ def _kinds(hint: Any) -> Iterator[Any]:
     if origin in (dict, tuple):
         yield origin
     for argument in arguments[:1] if origin is Annotated else arguments:
-        yield from _kinds(argument)
+        yield from _member_types(argument)
 
 
 def _json_flag(name: str, value: str) -> Any:
@@ -132,7 +132,7 @@ def _json_flag(name: str, value: str) -> Any:
 def _read_config(
     path: Path, signature: inspect.Signature, checked_later: set[str]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The values, and the keys that were skipped so that a server's file suits every command."""
+    """Returns the file's values, and the server-only keys, which other commands skip."""
     known = [name for name, each in signature.parameters.items() if each.default is not each.empty]
     known.remove("config")
     values, skipped = {}, []

@@ -5,8 +5,8 @@ import sys
 
 from jkv.cli.output import print_json, print_stream
 from jkv.errors import InvalidRequest
+from jkv.frontend.arguments import Prompt
 from jkv.frontend.llm import LLM
-from jkv.frontend.requests import Prompt
 from jkv.options import DEFAULT_MODEL, EngineOptions
 from jkv.params import SamplingParams
 from jkv.userfiles import MAX_LINE_CHARS, read_text
@@ -25,7 +25,7 @@ def run(
 ) -> None:
     """Stream the answer to one prompt.
 
-    With no flag on how to draw tokens, it draws at temperature 0.6 with top-p 0.9.
+    Unless a flag says how to sample, it uses temperature 0.6 and top-p 0.9.
 
     Parameters
     ----------
@@ -45,7 +45,7 @@ def run(
         raise InvalidRequest('the prompt is empty; try jkv generate "Why is the sky blue?"')
     if raw and system is not None:
         raise InvalidRequest("--system needs the chat template, so it cannot be combined with --raw")
-    params = for_reading(params)
+    params = with_terminal_defaults(params)
     with LLM(model, **options.model_dump(exclude_unset=True)) as llm:
         request: Prompt = text
         if system is not None:
@@ -59,8 +59,8 @@ def run(
             print_stream(llm.stream(request, params))
 
 
-def for_reading(params: SamplingParams) -> SamplingParams:
-    """Unfiltered draws from a small model soon turn to nonsense, which nobody at a terminal asked for."""
+def with_terminal_defaults(params: SamplingParams) -> SamplingParams:
+    """Samples more narrowly unless a flag says how, since a small model soon writes nonsense otherwise."""
     if params.model_fields_set & {"temperature", "top_k", "top_p", "min_p", "seed", "beam_width"}:
         return params
     return params.replace(temperature=0.6, top_p=0.9)

@@ -19,7 +19,7 @@ def print_json(value: Any) -> None:
 
 
 def print_text(text: str) -> None:
-    """Prints generated text at once. On a terminal, control characters are dropped, not obeyed."""
+    """Prints generated text at once. On a terminal, it drops control characters."""
     text = _CONTROL.sub("", text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

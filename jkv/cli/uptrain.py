@@ -45,7 +45,7 @@ def run(
     """
     if export:  # It needs no accelerator, and the run may still be training on this one.
         os.environ["JAX_PLATFORMS"] = "cpu"
-    from jkv import uptrain  # Only now: on import, Orbax sets up logging if nothing has.
+    from jkv import uptrain  # Imported late, or Orbax would set up logging before we do.
     from jkv.runtime.hosts import Hosts
 
     if step is not None and not export:

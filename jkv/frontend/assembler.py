@@ -1,6 +1,7 @@
 """Turns one request's events into its chunks and its result."""
 
 import threading
+from typing import Any
 
 from jkv.messages import Event, PromptReport, Request
 from jkv.results import Chunk, Output, Result, TopLogprobs
@@ -59,7 +60,7 @@ class _Sample:
         )
 
     def _text_end(self) -> int:
-        """A stop token has no text."""
+        """How many of the tokens appear in the text, which leaves out a final stop token."""
         return len(self.token_ids) - (self.finish_reason == "stop")
 
     def _decode(self) -> None:
@@ -70,7 +71,7 @@ class _Sample:
             self.pieces.append(self.stream.finish())
 
     def _find_stop(self) -> None:
-        """Goes token by token, so that the sample ends at the same token however they were grouped."""
+        """Looks for a stop string after each token, so that the end does not depend on how tokens arrived."""
         for at in range(self.decoded, self._text_end()):
             self.pieces.append(self.stream.add([self.token_ids[at]], may_stop=at >= self.params.min_tokens))
             self.decoded = at + 1
@@ -81,9 +82,10 @@ class _Sample:
 
 
 class Assembler:
-    """One thread adds events while another reads.
+    """Collects a request's output. One thread may add events while another reads chunks.
 
-    Nothing queues between them: a slow reader gets fewer, longer chunks, and costs no more than its result.
+    Events are merged as they arrive rather than queued. A slow reader therefore gets fewer, longer chunks,
+    and takes no more memory than its result.
     """
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
@@ -95,7 +97,7 @@ class Assembler:
         self._lock = threading.Lock()
 
     def add(self, event: Event) -> bool:
-        """True when a stop string ended a sample that the engine is still running."""
+        """Returns True if a stop string has ended the sample, which the caller must then abort."""
         with self._lock:
             if event.prompt is not None:
                 self._prompt = event.prompt
@@ -125,3 +127,23 @@ class Assembler:
             prompt_logprobs=self._prompt.logprobs,
             prompt_top_logprobs=self._prompt.top_logprobs if self.request.params.prompt_logprobs else None,
         )
+
+
+def as_continuation(result: Result, start: int, tokenizer: Tokenizer) -> Result:
+    """Presents a scored prompt's tokens from `start` on as if the model had generated them."""
+    token_ids = result.prompt_token_ids[start:]
+    logprobs: Any = result.prompt_logprobs
+    top: Any = result.prompt_top_logprobs
+    output = Output(
+        index=0,
+        text=tokenizer.output_bytes(token_ids).decode(errors="replace"),
+        token_ids=token_ids,
+        finish_reason="length",
+        logprobs=logprobs[start:],
+        top_logprobs=top and top[start:],
+    )
+    return Result(
+        prompt_token_ids=result.prompt_token_ids[:start],
+        outputs=[output],
+        cached_tokens=min(result.cached_tokens, start),
+    )

@@ -1,34 +1,72 @@
-"""The embedded engine, for asyncio."""
+"""`AsyncLLM`, which runs a model in this process. `LLM` runs these same methods without an event loop."""
 
 import asyncio
+import copy
 import dataclasses
+import functools
+import logging
+import os
+import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from jkv.errors import InvalidRequest
-from jkv.frontend.base import Continuation, Frontend, Params
-from jkv.frontend.requests import Prompt, as_list
+from jkv.errors import InvalidConfig
+from jkv.frontend.arguments import Continuation, Prompt, as_conversations, as_list, naming_item
+from jkv.frontend.assembler import as_continuation
+from jkv.frontend.backend import Backend, ThreadBackend, load_core
+from jkv.frontend.pin_handles import PinHandles
+from jkv.frontend.requests import Params, RequestBuilder
+from jkv.frontend.router import Router
 from jkv.messages import Request
+from jkv.options import DEFAULT_MODEL, EngineOptions
 from jkv.params import SamplingParams
 from jkv.results import Chunk, Result
 from jkv.text.chat import Message
 from jkv.text.grammar import is_constrained, with_proof
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Characters or ids that take about as long to prepare as a trip to a worker thread.
+# Preparing this many characters or token ids takes about as long as handing the work to another thread.
 _INLINE_SIZE = 2048
 
 
-class AsyncLLM(Frontend):
+class AsyncLLM:
     """`LLM` with async methods. Cancelling a call aborts it. The constructor blocks while loading."""
+
+    def __init__(self, model: str | os.PathLike[str] | Backend = DEFAULT_MODEL, **options: Any) -> None:
+        """Loads a model from a hub id or a folder. `options` are the fields of `EngineOptions`."""
+        if isinstance(model, str | os.PathLike):
+            backend: Backend = ThreadBackend(load_core(model, EngineOptions(**options)))
+        elif isinstance(model, Backend) and not options:
+            backend = model
+        else:
+            raise InvalidConfig(f"model must be a hub id or a folder, not a {type(model).__name__}")
+        self._backend = backend
+        # This also runs at exit, so that the interpreter never shuts down in the middle of a step.
+        weakref.finalize(self, backend.close)
+        self._builder = RequestBuilder(backend.info)
+        self._router = Router(backend, self._builder.tokenizer)
+        self._pin_handles = PinHandles()
+        self._owner = ""
+        self._parent: AsyncLLM | None = None  # A view keeps its parent, and so the engine, alive.
+        if not self._builder.tokenizer.has_text:
+            log.warning("%s has no tokenizer.json, so it works on token ids only", backend.info.model)
+
+    def owned_by(self, owner: str) -> Self:
+        """A view of the same engine for one tenant, which shares no cached prefix or pin with any other."""
+        view = copy.copy(self)
+        view._owner, view._parent = owner, self
+        return view
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, priority: int = 0
     ) -> list[Result]:
         """One result for each prompt, in order; a list even for one. Nothing runs unless all are valid."""
-        requests = await _prepare(self._requests, as_list(prompts), params, priority)
-        return await self._run(await self._proven(requests))
+        build = functools.partial(self._builder.build_each_unproven, owner=self._owner, priority=priority)
+        requests = await self._prepare(build, as_list(prompts), params)
+        return await self._run(await self._prove_grammars(requests))
 
     async def chat(
         self,
@@ -38,14 +76,14 @@ class AsyncLLM(Frontend):
         priority: int = 0,
     ) -> list[Result]:
         """The assistant's reply to one conversation, or to each of several."""
-        return await self.generate(self._conversations(messages), params, priority=priority)
+        return await self.generate(as_conversations(messages), params, priority=priority)
 
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0
     ) -> AsyncGenerator[Chunk, None]:
         """Yields output as it is made, in longer chunks for a slow reader. Closing it aborts the request."""
-        requests = await self._proven([await _prepare(self._request, prompt, params, priority)])
-        with self._router.running(requests, asyncio.Event(), streaming=True) as call:
+        request = await self._stream_request(prompt, params, priority)
+        with self._router.running([request], asyncio.Event(), streaming=True) as call:
             while call.streaming:
                 await call.signal.wait()
                 for chunk in call.new_chunks():
@@ -61,42 +99,58 @@ class AsyncLLM(Frontend):
         priority: int = 0,
     ) -> list[Result]:
         """For each continuation, a result whose one output holds its tokens and their logprobs."""
-        start, requests = await _prepare(
-            self._score_requests, prompt, continuations, logprobs, cache_salt, priority
+        requests = await self._prepare(
+            self._builder.build_scores, prompt, continuations, logprobs, cache_salt, self._owner, priority
         )
-        return [self._scored(result, start) for result in await self._run(requests)]
+        return [
+            as_continuation(result, request.score_from, self._builder.tokenizer)
+            for request, result in zip(requests, await self._run(requests), strict=True)
+        ]
 
     async def tokenize(
         self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True
     ) -> list[int]:
         """The ids that `generate` would run. `add_special_tokens` applies to text only."""
-        return await _prepare(self._tokenize, prompt, add_special_tokens)
+        return await self._prepare(self._builder.tokenize, prompt, add_special_tokens)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of token ids, special tokens included."""
-        return await _prepare(self._detokenize, token_ids)
+        return await self._prepare(self._builder.detokenize, token_ids)
 
     async def pin(self, prefix: Prompt, seconds: float, *, cache_salt: str = "") -> str:
         """Computes a prefix and keeps it cached for a time. Returns a handle for `unpin`."""
-        request = await _prepare(self._pin_request, prefix, seconds, cache_salt)
+        request = await self._prepare(self._builder.build_pin, prefix, seconds, cache_salt, self._owner)
         await self._run([request], pin_for=seconds)
-        return self._new_pin(request, seconds)
+        return self._pin_handles.issue(request.id, self._owner)
 
     async def unpin(self, handle: str) -> bool:
         """Lets a pinned prefix be evicted. False if the pin is unknown or has expired."""
-        return await asyncio.wrap_future(self._unpin(handle))
+        request_id = self._pin_handles.request_id(handle, self._owner)
+        return request_id is not None and await self._result_of(self._backend.unpin(request_id))
 
     async def stats(self) -> dict[str, Any]:
         """The engine's counters, such as `pages_in_use`, `preemptions` and `compiles`."""
-        return await asyncio.wrap_future(self._backend.stats())
+        return await self._result_of(self._backend.stats())
 
     async def info(self) -> dict[str, Any]:
         """The model, its limits, the device and every option in force."""
-        return self._info()
+        info = self._backend.info
+        return {
+            "model": info.model,
+            "vocab_size": info.vocab_size,
+            "eos_token_ids": list(info.eos_token_ids),
+            "max_model_len": info.max_model_len,
+            "has_chat_template": self._builder.template.exists,
+            "device": info.device,
+            "kernels": dict(info.kernels),
+            "options": info.options.model_dump(mode="json"),
+            "fingerprint": info.fingerprint,
+        }
 
     async def close(self) -> None:
         """Frees the model. Calls in progress raise `Unavailable`. On a view, it does nothing."""
-        await asyncio.to_thread(self._close)
+        if self._parent is None:  # A view must not end the engine that other tenants use.
+            await self._in_thread(self._close_engine)
 
     async def __aenter__(self) -> Self:
         return self
@@ -104,32 +158,50 @@ class AsyncLLM(Frontend):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _request(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Request:
-        return self._builder.build_unproven(prompt, params, owner=self._owner, priority=priority)
+    def _close_engine(self) -> None:
+        self._backend.close()
+        self._builder.prover.close()
 
-    async def _proven(self, requests: list[Request]) -> list[Request]:
-        """Waits for each grammar's trial. The wait holds no thread, and cancelling it stops the trial."""
+    async def _stream_request(self, prompt: Prompt, params: SamplingParams | None, priority: int) -> Request:
+        build = functools.partial(self._builder.build_unproven, owner=self._owner, priority=priority)
+        [request] = await self._prove_grammars([await self._prepare(build, prompt, params)])
+        return request
+
+    async def _prove_grammars(self, requests: list[Request]) -> list[Request]:
+        """Waits for each grammar's trial in the worker process. Cancelling the wait stops the trial."""
         proofs: dict[str, str] = {}
         for index, request in enumerate(requests):
             if (grammar := request.grammar) is None:
                 continue
             if grammar not in proofs:
                 with self._builder.prover.trying(grammar) as trial:
-                    verdict = trial.result() if trial.done() else await asyncio.wrap_future(trial)
-                if isinstance(verdict, InvalidRequest) and len(requests) > 1:
-                    raise InvalidRequest(f"prompt {index}: {verdict}")
-                proofs[grammar] = with_proof(grammar, verdict)
+                    verdict = trial.result() if trial.done() else await self._result_of(trial)
+                with naming_item("prompt", index, len(requests)):
+                    proofs[grammar] = with_proof(grammar, verdict)
             requests[index] = dataclasses.replace(request, grammar=proofs[grammar])
         return requests
+
+    # `LLM` replaces the four methods below with ones that block. The methods that it shares must wait only
+    # through these, because it runs them with no event loop.
 
     async def _run(self, requests: list[Request], pin_for: float = 0) -> list[Result]:
         with self._router.running(requests, asyncio.Event(), pin_for=pin_for) as call:
             await call.signal.wait()
             return call.results()
 
+    async def _prepare(self, function: Callable[..., T], *inputs: Any) -> T:
+        """Runs a function that tokenizes or validates, in another thread unless its inputs are small."""
+        return function(*inputs) if _are_small(inputs) else await self._in_thread(function, *inputs)
 
-async def _prepare(function: Callable[..., T], *inputs: Any) -> T:
-    """Runs tokenizing and validation here if the inputs are small, and otherwise off the event loop."""
+    async def _in_thread(self, function: Callable[..., T], *inputs: Any) -> T:
+        return await asyncio.to_thread(function, *inputs)
+
+    async def _result_of(self, future: Future[T]) -> T:
+        return await asyncio.wrap_future(future)
+
+
+def _are_small(inputs: Sequence[Any]) -> bool:
+    """Estimates the work of preparing the inputs. A constraint always counts as large."""
     size, unseen = 0, list(inputs)
     while unseen and size <= _INLINE_SIZE:
         item = unseen.pop()
@@ -140,4 +212,4 @@ async def _prepare(function: Callable[..., T], *inputs: Any) -> T:
             if size <= _INLINE_SIZE and isinstance(item, list | tuple | Mapping):
                 parts = item.values() if isinstance(item, Mapping) else item
                 unseen += [part for part in parts if not isinstance(part, int)]
-    return function(*inputs) if size <= _INLINE_SIZE else await asyncio.to_thread(function, *inputs)
+    return size <= _INLINE_SIZE

@@ -28,7 +28,7 @@ class Backend(Protocol):
     def listen(
         self, on_events: Callable[[list[Event]], None], on_stop: Callable[[Unavailable], None]
     ) -> None:
-        """Sets the one listener. It gets one list of events a step, and hears of a close or a death."""
+        """Sets the callbacks: `on_events` gets each step's events, and `on_stop` why the engine stopped."""
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Adds the requests together, between two steps."""
@@ -52,15 +52,15 @@ def load_core(model: str | os.PathLike[str], options: EngineOptions) -> Core:
 
 
 class ThreadBackend:
-    """Steps a core on a thread of its own, which runs other threads' commands between steps.
+    """Runs the engine's step loop on its own thread. Other threads' commands run between steps.
 
-    With `start=False`, the caller lends the thread by calling `run`.
+    With `start=False`, no thread is started, and the caller runs the loop by calling `run`.
     """
 
     def __init__(self, core: Core, *, start: bool = True) -> None:
         self.info = core.info
         self._core = core
-        # A SimpleQueue, because a dropped stream may abort from inside the garbage collector.
+        # The garbage collector may abort a dropped stream at any point, and SimpleQueue.put is reentrant.
         self._commands: queue.SimpleQueue[tuple[Callable[[Core], Any], Future[Any] | None]] = (
             queue.SimpleQueue()
         )
@@ -133,7 +133,7 @@ class ThreadBackend:
         """The loop. It closes the core and returns when the backend is closed or a step raises."""
         try:
             while not self._stopped:
-                self._turn()
+                self._run_commands_and_step()
         except BaseException as error:
             log.exception("the engine died")
             self._stop(f"the engine died: {type(error).__name__}: {error}")
@@ -145,11 +145,11 @@ class ThreadBackend:
         finally:
             del self._core  # frees the weights and pages even if the backend lives on
 
-    def _turn(self) -> None:
+    def _run_commands_and_step(self) -> None:
         core = self._core
         if not core.has_work():
             self._execute(*self._commands.get())
-        # Only the commands already here, so that a flood of them cannot hold up the step.
+        # Commands that arrive meanwhile wait their turn, so that a flood of them cannot delay the step.
         for _ in range(self._commands.qsize()):
             self._execute(*self._commands.get())
         if not self._stopped and core.has_work() and (events := core.step()):

@@ -1,4 +1,4 @@
-"""The one way in: every front end builds its requests here, so nothing unchecked reaches the engine."""
+"""Builds and validates every request, whoever sends it, so that nothing unchecked reaches the engine."""
 
 import dataclasses
 import hashlib
@@ -6,35 +6,29 @@ import itertools
 import json
 import operator
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jkv.errors import InvalidRequest
+from jkv.frontend.arguments import (
+    Continuation,
+    Prompt,
+    as_list,
+    check_params_and_priority,
+    is_chat,
+    naming_item,
+)
 from jkv.messages import EngineInfo, Request
 from jkv.params import MAX_BEAM_CANDIDATES, SamplingParams
-from jkv.text.chat import ChatTemplate, Message
+from jkv.text.chat import ChatTemplate
 from jkv.text.grammar import Prover, grammar_for
 from jkv.text.tokenizer import Tokenizer
 
-MAX_PRIORITY = 2**31 - 1
+MAX_PIN_SECONDS = 86400
 
-Prompt = str | Sequence[int] | Sequence[Message]
-"""Text, token ids or chat messages."""
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 _ids = itertools.count(1)
-
-
-def is_chat(prompt: Any) -> TypeGuard[Sequence[Message]]:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def as_list(prompts: Any) -> list[Any]:
-    """One prompt or several, as several."""
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    is_one = bool(items) and (isinstance(items[0], Mapping) or not isinstance(items[0], Iterable))
-    return [items] if is_one else items
 
 
 class RequestBuilder:
@@ -50,7 +44,7 @@ class RequestBuilder:
     def build(
         self, prompt: Prompt, params: SamplingParams | None = None, *, owner: str = "", priority: int = 0
     ) -> Request:
-        """`owner` names who is asking: different owners never share cached prefixes."""
+        """A request that is ready to run. Requests of different owners never share cached prefixes."""
         request = self.build_unproven(prompt, params, owner=owner, priority=priority)
         if request.grammar is None:
             return request
@@ -59,16 +53,13 @@ class RequestBuilder:
     def build_unproven(
         self, prompt: Prompt, params: SamplingParams | None = None, *, owner: str = "", priority: int = 0
     ) -> Request:
-        """`build` without the wait for a grammar's trial. An engine refuses an unproven grammar."""
+        """Like `build`, but the caller must run the grammar's trial. An engine refuses an untried one."""
+        check_params_and_priority(params, priority)
         params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise InvalidRequest(f"params must be a SamplingParams, not a {type(params).__name__}")
-        if not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
-            raise InvalidRequest(f"priority must be an integer within ±{MAX_PRIORITY}")
         self._check_params(params)
         token_ids = self.prompt_ids(prompt)
-        max_tokens = self._output_room(len(token_ids), params)
-        # Special tokens leave no text, so a stop string that names one stops on its id.
+        max_tokens = self._max_output_tokens(len(token_ids), params)
+        # Special tokens do not appear in the output text, so a stop string that names one stops on its id.
         stops = {*params.stop_token_ids, *map(self.tokenizer.special_tokens.get, params.stop)}
         stops.update(() if params.ignore_eos else self.info.eos_token_ids)
         stop_ids = frozenset(i for i in stops if i is not None and i < self.info.vocab_size)
@@ -91,8 +82,61 @@ class RequestBuilder:
             grammar=grammar_for(params),
         )
 
+    def build_each_unproven(
+        self, prompts: list[Any], params: Params, owner: str, priority: int
+    ) -> list[Request]:
+        """One request for each prompt. `params` is shared by all, or is a list with one for each."""
+        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequest(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        requests = []
+        for index, prompt in enumerate(prompts):
+            with naming_item("prompt", index, len(prompts)):
+                requests.append(self.build_unproven(prompt, each[index], owner=owner, priority=priority))
+        return requests
+
+    def build_scores(
+        self, prompt: Prompt, continuations: Any, logprobs: int, cache_salt: str, owner: str, priority: int
+    ) -> list[Request]:
+        """One request for each continuation, which scores it as the end of the prompt."""
+        params = SamplingParams(max_tokens=0, prompt_logprobs=logprobs or 0, cache_salt=cache_salt)
+        head, tails = self.prompt_ids(prompt), as_list(continuations)
+        requests = []
+        for index, tail in enumerate(tails):
+            with naming_item("continuation", index, len(tails)):
+                request = self.build(
+                    head + self.continuation_ids(tail), params, owner=owner, priority=priority
+                )
+            requests.append(dataclasses.replace(request, score_from=len(head)))
+        return requests
+
+    def build_pin(self, prefix: Prompt, seconds: float, cache_salt: str, owner: str) -> Request:
+        """A request that computes a prefix and generates nothing."""
+        options = self.info.options
+        if not options.prefix_caching:
+            cause = "cannot be combined with sparse_pages" if options.sparse_pages else "needs prefix_caching"
+            raise InvalidRequest(f"pin {cause}")
+        if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_PIN_SECONDS:
+            raise InvalidRequest(f"seconds must be above 0 and at most {MAX_PIN_SECONDS}")
+        token_ids = self.prompt_ids(prefix, add_generation_prompt=False)
+        if len(token_ids) < options.page_size:
+            raise InvalidRequest(
+                f"the prefix has {len(token_ids)} tokens; only whole pages of {options.page_size} are cached"
+            )
+        return self.build(token_ids, SamplingParams(max_tokens=0, cache_salt=cache_salt), owner=owner)
+
+    def tokenize(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        if is_chat(prompt):
+            return self.template.encode(self.template.render(prompt))
+        if not isinstance(prompt, str):
+            raise InvalidRequest(f"tokenize takes text or chat messages, not a {type(prompt).__name__}")
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(self.valid_ids(token_ids, "token_ids"))
+
     def prompt_ids(self, prompt: Prompt, *, add_generation_prompt: bool = True) -> list[int]:
-        """A prompt's ids: at least one, all valid, and no more than the context holds."""
+        """Tokenizes a prompt. Refuses one that is empty, holds an unknown id or exceeds the context."""
         if isinstance(prompt, str):
             self._refuse_huge(prompt)
             token_ids = self.tokenizer.encode(prompt) if prompt else []
@@ -112,7 +156,7 @@ class RequestBuilder:
         self._check_length(len(token_ids))
         return self.valid_ids(token_ids, "the prompt")
 
-    def continuation_ids(self, continuation: str | Sequence[int]) -> list[int]:
+    def continuation_ids(self, continuation: Continuation) -> list[int]:
         if isinstance(continuation, str):
             self._refuse_huge(continuation)
             continuation = self.tokenizer.encode_continuation(continuation)
@@ -121,7 +165,7 @@ class RequestBuilder:
         return token_ids
 
     def valid_ids(self, values: Any, where: str) -> list[int]:
-        """A checked copy, in plain ints."""
+        """Copies token ids into a list of Python ints, and checks that the model has each of them."""
         try:
             token_ids = list(map(operator.index, values))
         except TypeError:
@@ -150,7 +194,7 @@ class RequestBuilder:
         if params.beam_width > 1 and params.max_tokens == 0:
             raise InvalidRequest("beam_width cannot be combined with max_tokens 0")
 
-    def _output_room(self, prompt_tokens: int, params: SamplingParams) -> int:
+    def _max_output_tokens(self, prompt_tokens: int, params: SamplingParams) -> int:
         room = self.info.max_model_len - prompt_tokens
         if room < (needed := max(params.min_tokens, params.max_tokens != 0)):
             raise InvalidRequest(
@@ -164,6 +208,7 @@ class RequestBuilder:
             raise InvalidRequest(f"the prompt has {count} tokens; max_model_len is {self.info.max_model_len}")
 
     def _refuse_huge(self, text: str) -> None:
+        """Refuses text that cannot fit the context, before time is spent on tokenizing it."""
         if self.tokenizer.surely_exceeds(text, self.info.max_model_len):
             raise InvalidRequest(
                 f"the prompt has {len(text)} characters, more than fit in max_model_len "

@@ -18,7 +18,7 @@ Signal = TypeVar("Signal", threading.Event, asyncio.Event)
 
 
 class Call(Generic[Signal]):
-    """Requests that were submitted together. `signal` is set at the end, and for a stream on any news."""
+    """Requests that were submitted together. `signal` is set when they end, or when a stream has output."""
 
     def __init__(self, assemblers: list[Assembler], signal: Signal, streaming: bool) -> None:
         self.assemblers = assemblers
@@ -32,7 +32,7 @@ class Call(Generic[Signal]):
             signal.set()
 
     def new_chunks(self) -> Iterator[Chunk]:
-        """A stream's news. Turns `streaming` off with the last chunk."""
+        """Yields a stream's unread chunks, and turns `streaming` off after the last one."""
         self.signal.clear()
         error = self.error  # read first, so that tokens from before an error are not lost
         chunks = self.assemblers[0].chunks()
@@ -49,7 +49,11 @@ class Call(Generic[Signal]):
 
 
 class Router:
-    """Takes no lock of its own: a dropped stream may be cleaned up by the garbage collector at any point."""
+    """Knows which call waits for each running request.
+
+    It takes no lock, because the garbage collector may close a dropped stream at any point, even on a thread
+    that would be holding that lock.
+    """
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
         self._backend = backend
@@ -61,7 +65,7 @@ class Router:
     def running(
         self, requests: Sequence[Request], signal: Signal, *, streaming: bool = False, pin_for: float = 0
     ) -> Iterator[Call[Signal]]:
-        """Submits the requests, and aborts whatever is unfinished on every way out."""
+        """Submits the requests, and aborts the unfinished ones when the block ends for any reason."""
         call = Call([Assembler(request, self._tokenizer) for request in requests], signal, streaming)
         try:
             self._live.update({each.request.id: (each, call) for each in call.assemblers})
@@ -71,7 +75,7 @@ class Router:
                 self._backend.submit(requests)
             yield call
         except BaseException:
-            if pin_for:  # it may have succeeded just now, and nobody will get its handle
+            if pin_for:  # The pin may have just succeeded, but nobody will get a handle to release it.
                 self._backend.unpin(requests[0].id)
             raise
         finally:
@@ -104,7 +108,7 @@ class Router:
 
 
 def _wake(calls: set[Call]) -> None:
-    """Wakes each event loop once, however many of its calls have news."""
+    """Wakes each event loop once, however many of its calls are ready."""
     by_loop: dict[asyncio.AbstractEventLoop, list[Call]] = {}
     for call in calls:
         if call.loop is None:

@@ -8,7 +8,7 @@ from jkv.errors import InvalidRequest
 from jkv.protocol.openai_requests import Call, Json
 from jkv.results import Chunk, Output, Result, TopLogprobs
 
-Speller = Callable[[int], bytes]
+TokenBytes = Callable[[int], bytes]
 """Gives a token's bytes."""
 _LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
@@ -17,7 +17,7 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
-def _name(piece: bytes) -> str:
+def _token_text(piece: bytes) -> str:
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -39,11 +39,11 @@ def _total_usage(results: Sequence[Result]) -> Json:
     return counts | {"prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in usages)}}
 
 
-class Writer:
+class ReplyWriter:
     """Writes the bodies that answer one call."""
 
-    def __init__(self, call: Call, *, model: str, speller: Speller | None = None) -> None:
-        self._call, self._model, self._speller = call, model, speller
+    def __init__(self, call: Call, *, model: str, token_bytes: TokenBytes | None = None) -> None:
+        self._call, self._model, self._token_bytes = call, model, token_bytes
         self._lengths: Counter[int] = Counter()  # of each choice that has begun, in characters
         self._generated = 0
 
@@ -58,7 +58,8 @@ class Writer:
     def events(self, i: int, chunk: Chunk, prompts: Sequence[list[int]]) -> list[Json]:
         """The stream's events for a chunk of the call's prompt `i`."""
         outputs: Sequence[Output | Chunk] = [chunk]
-        if self._call.params.prompt_logprobs is not None:  # they come first, but are known last
+        # The prompt's logprobs must be sent first but arrive with the result, so such a stream waits for it.
+        if self._call.params.prompt_logprobs is not None:
             outputs = chunk.result.outputs if chunk.result else []
         events = []
         for output in outputs:
@@ -83,10 +84,10 @@ class Writer:
             "choices": choices,
         }
 
-    def _spell(self, token: int) -> bytes:
-        if self._speller is None:
+    def _bytes_of(self, token: int) -> bytes:
+        if self._token_bytes is None:
             raise InvalidRequest("logprobs, and echo of token ids, need the model's tokenizer")
-        return self._speller(token)
+        return self._token_bytes(token)
 
     def _choice(
         self, i: int, output: Output | Chunk, prompt: list[int], result: Result | None, key: str = "delta"
@@ -108,7 +109,7 @@ class Writer:
             echo = (
                 given
                 if isinstance(given, str)
-                else b"".join(map(self._spell, prompt)).decode(errors="replace")
+                else b"".join(map(self._bytes_of, prompt)).decode(errors="replace")
             )
         choice["text"] = echo + output.text
         self._lengths[index] += len(echo)
@@ -130,13 +131,13 @@ class Writer:
         def named(token: int, logprob: float, top: TopLogprobs | None) -> dict[str, float]:
             names: dict[str, float] = {}
             for other, value in ((top or {}) | {token: logprob}).items():
-                names.setdefault(_name(self._spell(other)), _finite(value))
+                names.setdefault(_token_text(self._bytes_of(other)), _finite(value))
             return names
 
-        pieces = [self._spell(token) for token in tokens]
+        pieces = [self._bytes_of(token) for token in tokens]
         rows = zip(tokens, logprobs, tops or [None] * len(tokens), strict=True)
         return {
-            "tokens": [_name(piece) for piece in pieces],
+            "tokens": [_token_text(piece) for piece in pieces],
             "token_logprobs": [None if value is None else _finite(value) for value in logprobs],
             "top_logprobs": [
                 None if value is None else named(token, value, top) for token, value, top in rows
@@ -146,8 +147,8 @@ class Writer:
 
     def _chat_logprobs(self, output: Output | Chunk) -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
-            piece = self._spell(token)
-            return {"token": _name(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+            piece = self._bytes_of(token)
+            return {"token": _token_text(piece), "logprob": _finite(logprob), "bytes": list(piece)}
 
         tops = output.top_logprobs or [{}] * len(output.token_ids)
         return [
@@ -156,6 +157,8 @@ class Writer:
         ]
 
 
-def response(call: Call, results: Sequence[Result], *, model: str, speller: Speller | None = None) -> Json:
+def response(
+    call: Call, results: Sequence[Result], *, model: str, token_bytes: TokenBytes | None = None
+) -> Json:
     """The unstreamed answer, from one result per prompt."""
-    return Writer(call, model=model, speller=speller).whole(results)
+    return ReplyWriter(call, model=model, token_bytes=token_bytes).whole(results)

@@ -6,60 +6,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import grpc
-
-from jkv.errors import Error, GenerationError, InvalidConfig, InvalidRequest, Overloaded, Unavailable
+from jkv.errors import InvalidRequest
+from jkv.frontend.arguments import Prompt
 from jkv.params import SamplingParams
+from jkv.protocol.limits import check_count
 from jkv.results import Chunk, Output, Result, TopLogprobs
 from jkv.v1 import inference_pb2 as pb
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
-"""Text, token ids or chat messages."""
-
-# With 20 alternatives a token takes under 300 bytes, and a character at most 4.
+# gRPC clients accept messages of 4 MiB by default, so a large result is sent in pieces. These sizes keep a
+# piece within MESSAGE_BYTES: a token with 20 alternatives takes under 300 bytes, and a character at most 4.
 PIECE_TOKENS = 4096
 PIECE_CHARACTERS = 2**18
 MESSAGE_BYTES = 3 * 2**20
-_MAX_ITEMS = 2**16
-
-
-class Aborted(Error):
-    """An `Abort` call ended the request."""
-
-
-class Unauthenticated(InvalidConfig):
-    """The API key is missing or unknown."""
-
-
-_CODES: dict[type[Error], grpc.StatusCode] = {
-    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
-    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Unavailable: grpc.StatusCode.UNAVAILABLE,
-    Aborted: grpc.StatusCode.CANCELLED,
-    GenerationError: grpc.StatusCode.INTERNAL,
-}
-_ERRORS = {code: kind for kind, code in _CODES.items()} | {grpc.StatusCode.DEADLINE_EXCEEDED: Unavailable}
-
-
-def status_code(error: Error) -> grpc.StatusCode:
-    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)
-
-
-def error_from_status(code: grpc.StatusCode, message: str) -> Error:
-    # gRPC reports an oversized message with the code of a full queue, but no retry will help.
-    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
-        return InvalidRequest(message)
-    # What no jkv server sends comes from a proxy or the transport, so another try may get through.
-    if code not in _ERRORS or (code == grpc.StatusCode.INTERNAL and "RST_STREAM" in message):
-        return Unavailable(f"{code.name}: {message}")
-    return _ERRORS[code](message)
-
-
-def error_to_proto(error: Error) -> pb.Error:
-    # Clients drop a status whose text is over 8 KiB once escaped.
-    text = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
-    return pb.Error(code=status_code(error).value[0], message=text, retryable=error.retryable)
 
 
 @contextmanager
@@ -79,16 +37,9 @@ def prompt_to_proto(prompt: Prompt) -> pb.Prompt:
             return pb.Prompt(token_ids=pb.TokenIds(ids=items))
         chat = pb.Chat(messages=[pb.ChatMessage(**turn) for turn in items])
     for index, turn in enumerate(items):
-        if turn.get("content") is None:  # on the wire, it would be an empty message
+        if turn.get("content") is None:  # Protobuf would turn it into an empty message.
             raise InvalidRequest(f"messages[{index}] needs text as its content")
     return pb.Prompt(chat=chat)
-
-
-def few(items: Any, name: str) -> Any:
-    """Refuses a huge list before it is copied into Python objects, which would take seconds."""
-    if len(items) > _MAX_ITEMS:
-        raise InvalidRequest(f"{name} has {len(items)} entries, which is too many")
-    return items
 
 
 def prompt_from_proto(message: pb.Prompt) -> Prompt:
@@ -100,7 +51,7 @@ def prompt_from_proto(message: pb.Prompt) -> Prompt:
         case "chat":
             return [
                 {"role": turn.role, "content": turn.content}
-                for turn in few(message.chat.messages, "the chat")
+                for turn in check_count(message.chat.messages, "the chat")
             ]
     raise InvalidRequest("the prompt needs text, token_ids or chat")
 
@@ -122,7 +73,7 @@ def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
     values = {field.name: value for field, value in message.ListFields()}
     for name, plain in (("logit_bias", dict), ("stop", tuple), ("stop_token_ids", tuple), ("choices", tuple)):
         if name in values:
-            values[name] = plain(few(values[name], name))
+            values[name] = plain(check_count(values[name], name))
     return SamplingParams(**values)
 
 
@@ -130,7 +81,7 @@ def _logprobs(values: Sequence[Any] | None, part: slice) -> pb.Logprobs | None:
     return None if values is None else pb.Logprobs(values=values[part])
 
 
-def _top(positions: Sequence[Any] | None, part: slice) -> pb.TopLogprobs | None:
+def _top_logprobs(positions: Sequence[Any] | None, part: slice) -> pb.TopLogprobs | None:
     if positions is None:
         return None
     return pb.TopLogprobs(
@@ -144,7 +95,7 @@ def _prompt_pieces(result: Result) -> Iterator[pb.Result]:
         yield pb.Result(
             prompt_token_ids=result.prompt_token_ids[start : start + PIECE_TOKENS],
             prompt_logprobs=_logprobs(result.prompt_logprobs, scored),
-            prompt_top_logprobs=_top(result.prompt_top_logprobs, scored),
+            prompt_top_logprobs=_top_logprobs(result.prompt_top_logprobs, scored),
         )
 
 
@@ -158,13 +109,13 @@ def _output_pieces(output: Output | Chunk) -> Iterator[pb.Result]:
             token_ids=output.token_ids[part],
             finish_reason=output.finish_reason if i == last else None,
             logprobs=_logprobs(output.logprobs, part),
-            top_logprobs=_top(output.top_logprobs, part),
+            top_logprobs=_top_logprobs(output.top_logprobs, part),
         )
         yield pb.Result(outputs=[piece])
 
 
-def _ending(result: Result, outputs: Sequence[Output | Chunk]) -> list[pb.Result]:
-    """The prompt, `outputs` and the usage, in few messages of at most `MESSAGE_BYTES`."""
+def _final_messages(result: Result, outputs: Sequence[Output | Chunk]) -> list[pb.Result]:
+    """Packs the prompt, `outputs` and the usage into messages of at most `MESSAGE_BYTES`."""
     messages, size = [pb.Result()], 0
     for piece in (*_prompt_pieces(result), *(piece for out in outputs for piece in _output_pieces(out))):
         size += piece.ByteSize()
@@ -180,13 +131,13 @@ def _ending(result: Result, outputs: Sequence[Output | Chunk]) -> list[pb.Result
 
 
 def result_to_pieces(result: Result) -> list[pb.Result]:
-    """A result as messages that a default client accepts; nearly always one."""
-    return _ending(result, result.outputs)
+    """Splits a result into messages that fit gRPC's default limit. One is nearly always enough."""
+    return _final_messages(result, result.outputs)
 
 
 def chunk_to_pieces(chunk: Chunk) -> list[pb.Result]:
-    """A chunk as messages that a default client accepts. The last chunk also carries the prompt."""
-    return list(_output_pieces(chunk)) if chunk.result is None else _ending(chunk.result, [chunk])
+    """Splits a chunk in the same way. A request's last chunk also carries the prompt and the usage."""
+    return list(_output_pieces(chunk)) if chunk.result is None else _final_messages(chunk.result, [chunk])
 
 
 def result_to_proto(result: Result) -> pb.Result:
@@ -200,7 +151,7 @@ def result_to_proto(result: Result) -> pb.Result:
     return joiner.message()
 
 
-def _tops_from(message: pb.TopLogprobs) -> list[TopLogprobs]:
+def _top_logprobs_from(message: pb.TopLogprobs) -> list[TopLogprobs]:
     return [dict(zip(top.token_ids, top.logprobs, strict=True)) for top in message.positions]
 
 
@@ -211,7 +162,9 @@ def _output_fields(message: pb.Output) -> dict[str, Any]:
         "token_ids": list(message.token_ids),
         "finish_reason": message.finish_reason or None,
         "logprobs": list(message.logprobs.values) if message.HasField("logprobs") else None,
-        "top_logprobs": _tops_from(message.top_logprobs) if message.HasField("top_logprobs") else None,
+        "top_logprobs": _top_logprobs_from(message.top_logprobs)
+        if message.HasField("top_logprobs")
+        else None,
     }
 
 
@@ -223,7 +176,9 @@ def result_from_proto(message: pb.Result) -> Result:
         outputs=[Output(**_output_fields(output)) for output in message.outputs],
         cached_tokens=message.usage.cached_tokens,
         prompt_logprobs=[None, *logprobs.values] if message.HasField("prompt_logprobs") else None,
-        prompt_top_logprobs=[None, *_tops_from(tops)] if message.HasField("prompt_top_logprobs") else None,
+        prompt_top_logprobs=[None, *_top_logprobs_from(tops)]
+        if message.HasField("prompt_top_logprobs")
+        else None,
     )
 
 

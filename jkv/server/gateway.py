@@ -1,4 +1,4 @@
-"""What gRPC and HTTP share: who is calling, whether there is room, and how a request can be ended."""
+"""Admits requests for both gRPC and HTTP: identifies the caller, bounds the queue, and handles aborts."""
 
 import asyncio
 import logging
@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from jkv.errors import Error, InvalidRequest, Overloaded, Unavailable
 from jkv.frontend.async_llm import AsyncLLM
 from jkv.protocol.limits import MAX_ID_LENGTH
-from jkv.protocol.protobuf import Aborted, Unauthenticated
+from jkv.protocol.statuses import Aborted, Unauthenticated
 from jkv.results import Chunk, Result
+from jkv.server.interruptible import Interruptible
 from jkv.server.metrics import Metrics
 from jkv.server.options import ServerOptions
 from jkv.server.process.backend import ProcessBackend
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 
 class ServedLLM(AsyncLLM):
-    """Adds what a server needs to know about a request before its result."""
+    """An `AsyncLLM` that also gives a prompt's ids and a token's bytes, which some replies include."""
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._builder.tokenizer.token_bytes(token_id)
@@ -33,33 +34,8 @@ class ServedLLM(AsyncLLM):
         return await asyncio.to_thread(lambda: [build(p, add_generation_prompt=not prefix) for p in prompts])
 
 
-class Scope:
-    """A block of one task that another can `end`. It then raises the given error where it was waiting."""
-
-    def __init__(self) -> None:
-        self._timeout = asyncio.timeout(None)  # already knows how to tell its own cancellation from others
-        self._error: Error | None = None
-
-    def end(self, error: Error) -> None:
-        if not self._error:
-            self._error = error
-            self._timeout.reschedule(0)
-
-    async def __aenter__(self) -> "Scope":
-        await self._timeout.__aenter__()
-        return self
-
-    async def __aexit__(self, *exception: Any) -> None:
-        error, self._error = self._error, Error("the scope is over")
-        try:
-            await self._timeout.__aexit__(*exception)
-        except TimeoutError:
-            assert error
-            raise error from None
-
-
-def as_error(error: Exception) -> Error:
-    """What to tell the caller. A bug is logged without its message, which might quote a prompt."""
+def error_for_caller(error: Exception) -> Error:
+    """The error to send. An unexpected one is logged without its message, which might quote a prompt."""
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, Error):
@@ -68,7 +44,7 @@ def as_error(error: Exception) -> Error:
     return Error("internal error; see the server's log")
 
 
-async def convert(parts: Sequence[Result | Chunk], function: Callable[[], T]) -> T:
+async def convert_results(parts: Sequence[Result | Chunk], function: Callable[[], T]) -> T:
     """Runs a conversion of results, off the event loop if they hold many logprobs."""
     size = 0
     for part in parts:
@@ -80,7 +56,7 @@ async def convert(parts: Sequence[Result | Chunk], function: Callable[[], T]) ->
 
 
 class Gateway:
-    """Lives on the event loop. It refuses work until `open`, and again after `refuse`."""
+    """Refuses work until `open` is called, and again after `refuse`. Use it only on the event loop."""
 
     def __init__(
         self, name: str, options: ServerOptions, security: Security, backend: ProcessBackend, metrics: Metrics
@@ -92,8 +68,8 @@ class Gateway:
         self._security = security
         self._views: dict[str, ServedLLM] = {}
         self._load = 0
-        self._requests: dict[tuple[str, str], set[Scope]] = {}
-        self._listeners: set[Scope] = set()
+        self._requests: dict[tuple[str, str], set[Interruptible]] = {}
+        self._waiting_for_work: set[Interruptible] = set()
         metrics.ready.set_function(lambda: not self.refusal)
         metrics.open.set_function(lambda: self._load)
 
@@ -106,23 +82,23 @@ class Gateway:
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
-        for scope in self._listeners:
-            scope.end(Unavailable(reason))
+        for block in self._waiting_for_work:
+            block.interrupt(Unavailable(reason))
 
     def end_all(self) -> None:
-        for scopes in self._requests.values():
-            for scope in scopes:
-                scope.end(Unavailable(self.refusal))
+        for blocks in self._requests.values():
+            for block in blocks:
+                block.interrupt(Unavailable(self.refusal))
 
     def owner(self, authorization: str | None) -> str:
         try:
             return self._security.owner(authorization)
         except Unauthenticated as error:
-            self._count(error)
+            self._count_outcome(error)
             raise
 
     def llm(self, owner: str) -> ServedLLM:
-        """The engine as one caller sees it. It outlasts `refuse`, for calls that start no work."""
+        """One caller's view of the engine. It stays available after `refuse`, for calls such as `stats`."""
         if not self._views:
             raise Unavailable(self.refusal)
         if owner not in self._views:
@@ -132,43 +108,43 @@ class Gateway:
     def abort(self, owner: str, request_id: str) -> int:
         if not request_id:
             raise InvalidRequest("abort needs the id that the request was given")
-        scopes = self._requests.get((owner, request_id), ())
-        for scope in scopes:
-            scope.end(Aborted("the request was aborted"))
-        return len(scopes)
+        blocks = self._requests.get((owner, request_id), ())
+        for block in blocks:
+            block.interrupt(Aborted("the request was aborted"))
+        return len(blocks)
 
     @asynccontextmanager
     async def admit(self, owner: str, request_id: str = "", count: int = 1) -> AsyncIterator[ServedLLM]:
-        """Holds `count` places in the queue. `abort` and `end_all` raise inside the block."""
+        """Holds `count` places in the queue for the block, which `abort` and `end_all` can interrupt."""
         try:
             self._check(request_id, count)
-            async with Scope() as scope:
-                scopes = self._requests.setdefault((owner, request_id), set())
-                scopes.add(scope)
+            async with Interruptible() as block:
+                blocks = self._requests.setdefault((owner, request_id), set())
+                blocks.add(block)
                 self._add_load(count)
                 try:
                     yield self.llm(owner)
                 finally:
                     self._add_load(-count)
-                    scopes.remove(scope)
-                    if not scopes:
+                    blocks.remove(block)
+                    if not blocks:
                         del self._requests[owner, request_id]
         except BaseException as error:
-            self._count(error)
+            self._count_outcome(error)
             raise
-        self._count(None)
+        self._count_outcome(None)
 
     @asynccontextmanager
-    async def listening(self) -> AsyncIterator[None]:
-        """A block that waits for new work. It raises `Unavailable` as soon as the server wants none."""
+    async def waiting_for_work(self) -> AsyncIterator[None]:
+        """A block that waits for new work. It raises `Unavailable` once the server refuses work."""
         if self.refusal:
             raise Unavailable(self.refusal)
-        async with Scope() as scope:
-            self._listeners.add(scope)
+        async with Interruptible() as block:
+            self._waiting_for_work.add(block)
             try:
                 yield
             finally:
-                self._listeners.remove(scope)
+                self._waiting_for_work.remove(block)
 
     def _check(self, request_id: str, count: int) -> None:
         limit = self.options.max_requests
@@ -185,7 +161,7 @@ class Gateway:
         self._load += count
         self.idle.clear() if self._load else self.idle.set()
 
-    def _count(self, error: BaseException | None) -> None:
+    def _count_outcome(self, error: BaseException | None) -> None:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, Error):

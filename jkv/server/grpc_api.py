@@ -16,9 +16,9 @@ import grpc
 
 from jkv.errors import Error, InvalidRequest, Overloaded, Unavailable
 from jkv.params import MAX_SAMPLES
-from jkv.protocol import limits, protobuf
+from jkv.protocol import limits, protobuf, statuses
 from jkv.results import Result
-from jkv.server.gateway import Gateway, as_error, convert
+from jkv.server.gateway import Gateway, convert_results, error_for_caller
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceServicer
 
@@ -32,7 +32,7 @@ CHANNEL_OPTIONS = {
     # Finds callers that vanished without closing, so that their requests are aborted.
     "grpc.keepalive_time_ms": 60_000,
     "grpc.http2.max_pings_without_data": 0,
-    # The gateway refuses a burst with a retryable code; gRPC would cancel it.
+    # gRPC would cancel a burst of calls. High limits let the gateway refuse them with a retryable code.
     "grpc.server.max_pending_requests": 2**16,
     "grpc.server.max_pending_requests_hard_limit": 2**16,
     # By default, a second server on the same port would silently take half of the calls.
@@ -48,8 +48,8 @@ def _rpc(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]
             header = next((v for k, v in context.invocation_metadata() or () if k == "authorization"), None)
             return await method(self, request, context, self.gateway.owner(header))
         except Exception as exception:
-            error = as_error(exception)
-        await context.abort(protobuf.status_code(error), protobuf.error_to_proto(error).message)
+            error = error_for_caller(exception)
+        await context.abort(statuses.status_of(error).grpc, statuses.error_to_proto(error).message)
 
     return handler
 
@@ -57,12 +57,15 @@ def _rpc(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]
 async def _write(context: Context, message: Any) -> None:
     try:
         await context.write(message)
-    except (grpc.aio.InternalError, grpc.aio.UsageError):  # may come before the handler is cancelled
-        raise protobuf.Aborted("the caller has gone") from None
+    except (grpc.aio.InternalError, grpc.aio.UsageError):  # gRPC may raise these before it cancels us.
+        raise statuses.Aborted("the caller has gone") from None
 
 
 class InferenceService(InferenceServiceServicer):
-    """Streams are written, not yielded, so that every way out of a handler unwinds it at once."""
+    """Streaming handlers call `write` instead of yielding.
+
+    A generator that gRPC abandons is cleaned up late. A coroutine unwinds at once, which aborts its request.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
@@ -82,7 +85,9 @@ class InferenceService(InferenceServiceServicer):
         self, request: pb.GenerateRequest, context: Context, owner: str
     ) -> pb.GenerateResponse:
         result = await self._generate(request, owner)
-        return pb.GenerateResponse(result=await convert([result], lambda: protobuf.result_to_proto(result)))
+        return pb.GenerateResponse(
+            result=await convert_results([result], lambda: protobuf.result_to_proto(result))
+        )
 
     @_rpc
     async def GenerateStream(self, request: pb.GenerateStreamRequest, context: Context, owner: str) -> None:
@@ -93,7 +98,9 @@ class InferenceService(InferenceServiceServicer):
             )
             async with aclosing(llm.stream(prompt, params, priority=request.priority)) as chunks:
                 async for chunk in chunks:
-                    for piece in await convert([chunk], functools.partial(protobuf.chunk_to_pieces, chunk)):
+                    for piece in await convert_results(
+                        [chunk], functools.partial(protobuf.chunk_to_pieces, chunk)
+                    ):
                         await _write(context, pb.GenerateStreamResponse(result=piece))
 
     @_rpc
@@ -105,10 +112,10 @@ class InferenceService(InferenceServiceServicer):
             reply = functools.partial(pb.GenerateBatchResponse, id=request.id[: 4 * limits.MAX_ID_LENGTH])
             try:
                 result = await self._generate(request, owner)
-                pieces = await convert([result], lambda: protobuf.result_to_pieces(result))
+                pieces = await convert_results([result], lambda: protobuf.result_to_pieces(result))
                 messages = [reply(result=piece) for piece in pieces]
             except Exception as error:
-                messages = [reply(error=protobuf.error_to_proto(as_error(error)))]
+                messages = [reply(error=statuses.error_to_proto(error_for_caller(error)))]
             async with writing:
                 for message in messages:
                     await _write(context, message)
@@ -119,9 +126,10 @@ class InferenceService(InferenceServiceServicer):
         refusal = None
         async with asyncio.TaskGroup() as group:
             try:
-                async with self.gateway.listening():
+                async with self.gateway.waiting_for_work():
                     while (request := await context.read()) is not grpc.aio.EOF:
-                        # A stream that has work running waits for room; one that has none is told at once.
+                        # If the queue is full, a stream waits for one of its own requests to end. With none
+                        # running, it goes ahead, and the request is refused.
                         while unanswered >= self._window or (unanswered and self.gateway.full):
                             answered.clear()
                             await answered.wait()
@@ -144,7 +152,7 @@ class InferenceService(InferenceServiceServicer):
                     each.token_ids.ids if each.HasField("token_ids") else each.text
                     for each in request.continuations
                 ],
-                logprobs=request.logprobs or 1,  # `greedy` needs one
+                logprobs=request.logprobs or 1,  # `greedy` is computed from the likeliest token.
                 cache_salt=request.cache_salt,
                 priority=request.priority,
             )
@@ -242,7 +250,7 @@ class InferenceService(InferenceServiceServicer):
 
     @_rpc
     async def Profile(self, request: pb.ProfileRequest, context: Context, owner: str) -> pb.ProfileResponse:
-        self.gateway.llm(owner)  # there is an engine to trace
+        self.gateway.llm(owner)  # Raises if there is no engine to trace yet.
         if not (root := self.gateway.options.profile_dir):
             raise InvalidRequest("the server was started without --profile-dir")
         if not 0 < request.seconds <= limits.MAX_PROFILE_SECONDS:

@@ -19,11 +19,11 @@ from starlette.types import Receive, Scope, Send
 from jkv.errors import Error, InvalidRequest
 from jkv.protocol import openai_requests as openai
 from jkv.protocol.limits import MAX_MESSAGE_BYTES
-from jkv.protocol.openai_replies import Writer
-from jkv.protocol.protobuf import Aborted
-from jkv.results import Result
-from jkv.server import gateway as gateways
-from jkv.server.gateway import Gateway, ServedLLM, as_error, convert
+from jkv.protocol.openai_replies import ReplyWriter
+from jkv.protocol.statuses import Aborted, TooLarge, UnknownModel, error_to_openai, status_of
+from jkv.results import Chunk, Result
+from jkv.server.gateway import Gateway, ServedLLM, convert_results, error_for_caller
+from jkv.server.interruptible import Interruptible
 
 BODY_SECONDS = 60
 
@@ -39,11 +39,11 @@ def _json(body: Any, status: int = 200) -> Response:
     return Response(_encode(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-async def _error(request: Request, exception: Exception) -> Response:
+async def _error_response(request: Request, exception: Exception) -> Response:
     if isinstance(exception, HTTPException):
-        return _json(openai.error_body(InvalidRequest(exception.detail)), exception.status_code)
-    error = as_error(exception)
-    return _json(openai.error_body(error), openai.http_status(error))
+        return _json(error_to_openai(InvalidRequest(exception.detail)), exception.status_code)
+    error = error_for_caller(exception)
+    return _json(error_to_openai(error), status_of(error).http)
 
 
 async def _read_json(request: Request) -> Any:
@@ -53,13 +53,13 @@ async def _read_json(request: Request) -> Any:
             async for piece in request.stream():
                 body += piece
                 if max(declared, len(body)) > MAX_MESSAGE_BYTES:
-                    raise openai.TooLarge(f"the body is larger than {MAX_MESSAGE_BYTES} bytes")
+                    raise TooLarge(f"the body is larger than {MAX_MESSAGE_BYTES} bytes")
         return json.loads(body)
     except (TimeoutError, ClientDisconnect):
         raise InvalidRequest(f"the body did not arrive whole within {BODY_SECONDS} s") from None
     except RecursionError:
         raise InvalidRequest("the body is nested too deeply") from None
-    except openai.TooLarge:
+    except TooLarge:
         raise
     except ValueError as error:
         raise InvalidRequest(f"the body is not valid JSON: {str(error)[:200]}") from None
@@ -67,11 +67,11 @@ async def _read_json(request: Request) -> Any:
 
 def _check_model(gateway: Gateway, name: str | None) -> None:
     if name and name != gateway.name:
-        raise openai.UnknownModel(f"this server runs {gateway.name!r}, not {name[:200]!r}")
+        raise UnknownModel(f"this server runs {gateway.name!r}, not {name[:200]!r}")
 
 
-class _Events:
-    """Server-sent events. The response starts with the first, so that a refusal gets its own status."""
+class _EventStream:
+    """Writes server-sent events. The headers wait for the first, so that a refusal can set the status."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -89,52 +89,58 @@ class _Events:
 
 
 class _Completions:
-    """Raw ASGI, so that one task owns a request from admission to its last byte."""
+    """A completion route, in plain ASGI so that one task handles a request from admission to last byte."""
 
     def __init__(self, gateway: Gateway, url: str) -> None:
         self._gateway, self._url = gateway, url
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, events = Request(scope, receive), _Events(send)
+        request, events = Request(scope, receive), _EventStream(send)
         try:
             response = await self._answer(request, events)
         except Exception as error:
             if events.started:
-                return await events.write(events.encode([openai.error_body(as_error(error))]), last=True)
-            response = await _error(request, error)
+                return await events.write(
+                    events.encode([error_to_openai(error_for_caller(error))]), last=True
+                )
+            response = await _error_response(request, error)
         if response:
             await response(scope, receive, send)
         else:
             await events.write(b"data: [DONE]\n\n", last=True)
 
-    async def _answer(self, request: Request, events: _Events) -> Response | None:
+    async def _answer(self, request: Request, events: _EventStream) -> Response | None:
         async def end_on_disconnect() -> None:
-            await request.receive()  # nothing else follows the body
-            connected.end(Aborted("the caller has gone"))
+            await request.receive()  # After the body, the only message is the disconnect.
+            connected.interrupt(Aborted("the caller has gone"))
 
         gateway = self._gateway
         owner = gateway.owner(request.headers.get("authorization"))
         call = openai.parse(self._url, await _read_json(request))
         _check_model(gateway, call.model)
-        async with gateway.admit(owner, call.id, len(call.prompts)) as llm, gateways.Scope() as connected:
+        async with gateway.admit(owner, call.id, len(call.prompts)) as llm, Interruptible() as connected:
             watcher = asyncio.create_task(end_on_disconnect())
-            writer = Writer(call, model=gateway.name, speller=llm.token_bytes)
+            writer = ReplyWriter(call, model=gateway.name, token_bytes=llm.token_bytes)
             try:
                 if call.stream:
                     await self._stream(llm, call, writer, events)
                     return None
                 results = await llm.generate(call.prompts, call.params, priority=call.priority)
-                return await convert(results, lambda: _json(writer.whole(results)))
+                return await convert_results(results, lambda: _json(writer.whole(results)))
             finally:
                 watcher.cancel()
 
-    async def _stream(self, llm: ServedLLM, call: openai.Call, writer: Writer, events: _Events) -> None:
+    async def _stream(
+        self, llm: ServedLLM, call: openai.Call, writer: ReplyWriter, events: _EventStream
+    ) -> None:
+        def encode(i: int, chunk: Chunk) -> bytes:
+            return events.encode(writer.events(i, chunk, prompts))
+
         async def relay(i: int) -> None:
             async with aclosing(llm.stream(prompts[i], call.params, priority=call.priority)) as chunks:
                 async for chunk in chunks:
                     async with writing:
-                        data = await convert([chunk], lambda: events.encode(writer.events(i, chunk, prompts)))  # noqa: B023
-                        await events.write(data)
+                        await events.write(await convert_results([chunk], partial(encode, i, chunk)))
                     if chunk.result:
                         results.append(chunk.result)
 
@@ -183,4 +189,6 @@ def application(gateway: Gateway) -> Starlette:
         Route(url, _Completions(gateway, url), methods=["POST"]) for url in (openai.COMPLETIONS, openai.CHAT)
     ]
     routes += [Route(url, page) for url, page in pages.items()]
-    return Starlette(routes=routes, exception_handlers={Error: _error, HTTPException: _error})
+    return Starlette(
+        routes=routes, exception_handlers={Error: _error_response, HTTPException: _error_response}
+    )

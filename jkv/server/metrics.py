@@ -54,7 +54,7 @@ class _Latency:
 
 
 class Metrics(Collector):
-    """Latencies are those of each request's first sample, as tokens leave the engine."""
+    """The server's metrics. Latencies follow each request's first sample, timed in the engine's process."""
 
     def __init__(self) -> None:
         self.engine: dict[str, Any] = {}  # its latest stats
@@ -66,6 +66,7 @@ class Metrics(Collector):
             "jkv_time_to_first_token_seconds", "From joining the queue to the first token."
         )
         self._between = _Latency("jkv_time_between_tokens_seconds", "From one token to the next.")
+        # For each request, the histogram that its next token belongs in, and when the wait for it began.
         self._clocks: dict[int, tuple[_Latency, float]] = {}
         registry.register(self)
         ProcessCollector(registry=registry)

@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from jkv.errors import InvalidConfig
-from jkv.protocol.protobuf import Unauthenticated
+from jkv.protocol.statuses import Unauthenticated
 from jkv.server.options import ServerOptions
 from jkv.userfiles import MAX_CONFIG_CHARS, read_text
 
@@ -25,7 +25,7 @@ def _digest(key: str) -> str:
 
 
 def _read_keys(path: Path | None) -> set[str]:
-    """The keys' digests: looking one up takes a time that says nothing about any key."""
+    """Returns the keys' digests. Comparing digests keeps the time of a check from revealing a key."""
     sources = {}
     if path:
         lines = read_text(path, max_chars=MAX_CONFIG_CHARS).split("\n")
@@ -88,7 +88,7 @@ class Security:
         pair, authorities = (_pem(key), _pem(cert)), _pem(client_ca)
         self.ssl_context = context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            context.load_cert_chain(cert, key, password="")  # or OpenSSL would prompt for one
+            context.load_cert_chain(cert, key, password="")  # Without it, OpenSSL may prompt.
         except OSError:
             raise InvalidConfig(
                 f"{cert} and {key} must be a PEM certificate and its own private key, with no passphrase"

@@ -17,9 +17,10 @@ MAX_MESSAGE_DEPTH = 16
 
 Message = Mapping[str, Any]
 
-# Marks a cut inside a special token that a message spells out, so that the message stays text and cannot
-# forge a turn. No valid input holds a lone surrogate.
-_CUT = "\ud800"
+# A message that spells out a special token could forge a turn. This marker is put after the token's first
+# character, and the rendered text is split there and encoded in pieces, so the token stays plain text. The
+# marker is a lone surrogate, which no valid input holds.
+_SPLIT_MARK = "\ud800"
 
 
 class ChatTemplate:
@@ -38,9 +39,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         check_size: Callable[[str], None] = lambda text: None,
     ) -> list[str]:
-        """The conversation as text, in pieces that must be encoded apart.
+        """Renders the conversation as text, in pieces that `encode` tokenizes separately.
 
-        `check_size` sees all the messages' text before anything slow happens.
+        `check_size` gets the text of all the messages first, so it can refuse a huge chat before rendering.
         """
         if not self.exists:
             raise InvalidRequest("this model has no chat template; send plain text or token ids instead")
@@ -48,11 +49,11 @@ class ChatTemplate:
             raise InvalidRequest(f"a chat needs 1 to {MAX_MESSAGES} messages, not {len(messages)}")
         texts: list[str] = []
         plain = [
-            _plain(_checked(m, f"messages[{i}]"), f"messages[{i}]", texts) for i, m in enumerate(messages)
+            _json_copy(_checked(m, f"messages[{i}]"), f"messages[{i}]", texts) for i, m in enumerate(messages)
         ]
         check_size(whole := "".join(texts))
         if self._special_starts.search(whole):
-            plain = self._cut(plain)
+            plain = self._mark_special_tokens(plain)
         template = self._template
         try:
             text = template.render(
@@ -63,9 +64,9 @@ class ChatTemplate:
                 **self._named_tokens,
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            reason = str(error).replace(_CUT, "")[:300]
+            reason = str(error).replace(_SPLIT_MARK, "")[:300]
             raise InvalidRequest(f"the model's chat template refused the messages: {reason}") from None
-        return text.split(_CUT)
+        return text.split(_SPLIT_MARK)
 
     def encode(self, pieces: list[str]) -> list[int]:
         # The template writes BOS itself where the model wants one.
@@ -74,12 +75,14 @@ class ChatTemplate:
             ids += self._tokenizer.encode_continuation(piece)
         return ids
 
-    def _cut(self, value: Any) -> Any:
+    def _mark_special_tokens(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._cut(key): self._cut(item) for key, item in value.items()}
+            return {
+                self._mark_special_tokens(key): self._mark_special_tokens(item) for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self._cut(item) for item in value]
-        return self._special_starts.sub(rf"\g<0>{_CUT}", value) if isinstance(value, str) else value
+            return [self._mark_special_tokens(item) for item in value]
+        return self._special_starts.sub(rf"\g<0>{_SPLIT_MARK}", value) if isinstance(value, str) else value
 
     @cached_property
     def _special_starts(self) -> re.Pattern[str]:
@@ -123,18 +126,21 @@ def _find_source(tokenizer: Tokenizer) -> str | None:
     return source
 
 
+def join_text_parts(parts: Sequence[Any], where: str) -> str:
+    """Joins content that is given as a list of parts, such as `[{"type": "text", "text": "Hi"}]`."""
+    texts = [p.get("text") if isinstance(p, Mapping) and p.get("type") == "text" else None for p in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidRequest(f"{where} has a content part that is not text; only text is supported")
+    return "\n".join(map(str, texts))
+
+
 def _checked(message: Any, where: str) -> Message:
     """The message, with a list of text parts joined into one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InvalidRequest(f'{where} must be like {{"role": "user", "content": "Hello"}}')
     content = message.get("content")
     if isinstance(content, list | tuple):
-        parts = [
-            p.get("text") if isinstance(p, Mapping) and p.get("type") == "text" else None for p in content
-        ]
-        if not all(isinstance(part, str) for part in parts):
-            raise InvalidRequest(f"{where} has a content part that is not text; only text is supported")
-        content = "\n".join(map(str, parts))
+        content = join_text_parts(content, where)
     elif content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
@@ -142,7 +148,7 @@ def _checked(message: Any, where: str) -> Message:
     return {**message, "content": content}
 
 
-def _plain(value: Any, where: str, texts: list[str], depth: int = 0) -> Any:
+def _json_copy(value: Any, where: str, texts: list[str], depth: int = 0) -> Any:
     """A copy made of JSON types only. Its strings are added to `texts`."""
     if depth > MAX_MESSAGE_DEPTH:
         raise InvalidRequest(f"{where} is nested deeper than {MAX_MESSAGE_DEPTH} levels")
@@ -150,9 +156,11 @@ def _plain(value: Any, where: str, texts: list[str], depth: int = 0) -> Any:
         check_text(value, where)
         texts.append(value)
     elif isinstance(value, Mapping):
-        return {_plain(str(k), where, texts): _plain(v, where, texts, depth + 1) for k, v in value.items()}
+        return {
+            _json_copy(str(k), where, texts): _json_copy(v, where, texts, depth + 1) for k, v in value.items()
+        }
     elif isinstance(value, list | tuple):
-        return [_plain(item, where, texts, depth + 1) for item in value]
+        return [_json_copy(item, where, texts, depth + 1) for item in value]
     elif not (value is None or isinstance(value, int | float)):
         raise InvalidRequest(f"{where} holds a {type(value).__name__}; only JSON values are allowed")
     return value

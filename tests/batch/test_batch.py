@@ -11,7 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from jkv.batch.job import Summary
-from jkv.batch.journal import BatchFiles
+from jkv.batch.journal import Journal
 from jkv.batch.rows import encode
 from jkv.cli import main
 from jkv.cli.batch import progress_line
@@ -74,7 +74,7 @@ class Folder:
 def job(tmp_path, monkeypatch):
     folder = write_tokenizer(tmp_path / "model")
     monkeypatch.setattr(
-        "jkv.frontend.base.load_core",
+        "jkv.frontend.async_llm.load_core",
         lambda model, options: FakeCore(folder, **options.model_dump(exclude_unset=True)),
     )
     return Folder(tmp_path)
@@ -250,7 +250,7 @@ def test_refusals_leave_the_files_alone(job, capsys):
     refused("overwrite the input", argv=["batch", str(job.source), str(link)])
     refused("not a regular file", argv=["batch", str(job.source), str(link.parent)])
     refused("does not exist", argv=["batch", f"{link}2", str(job.target)])
-    with BatchFiles(job.source, job.target, {}):
+    with Journal(job.source, job.target, {}):
         refused("another job")
     job.target.write_bytes(job.target.read_bytes() * 2)
     refused("did not write the row")
@@ -267,7 +267,7 @@ def test_refusals_leave_the_files_alone(job, capsys):
 def test_an_input_that_changes_under_the_job_is_noticed(job):
     for later in (seeded(2), seeded(4), seeded(3, max_tokens=1)):
         job.write(seeded(3))
-        with BatchFiles(job.source, job.target, {}) as files, pytest.raises(InvalidConfig, match="changed"):
+        with Journal(job.source, job.target, {}) as files, pytest.raises(InvalidConfig, match="changed"):
             job.write(later)
             list(files.pending())
 
@@ -277,7 +277,7 @@ def test_ids_and_rows_are_not_held_in_memory(job):
     tracemalloc.start()
     try:
         for left in (1000, 0):
-            with BatchFiles(job.source, job.target, {}) as files:
+            with Journal(job.source, job.target, {}) as files:
                 files.resume({})
                 assert sum(not files.append({"id": row.id, "outputs": []}) for row in files.pending()) == left
             assert tracemalloc.get_traced_memory()[1] < 500_000

@@ -45,7 +45,7 @@ def test_a_sequence_holds_what_the_plan_says_and_needs_no_more(gemma):
     [prompt] = prompts(300)
     with small_llm(gemma, num_pages=report["pages_per_sequence"]) as llm:
         assert llm.stats()["pages_total"] == 8 and llm.info()["max_model_len"] >= 400
-        engine, held = llm._backend._core, []
+        engine, held = llm._async._backend._core, []
         step = engine.step
         engine.step = lambda: (step(), held.append(engine.stats()["cache_bytes_in_use"]))[0]
         [output] = llm.generate([prompt], greedy(100, logprobs=0))[0].outputs

@@ -7,7 +7,7 @@ import pytest
 from jkv import EngineOptions, SamplingParams
 from jkv.cli import COMMANDS, main
 from jkv.cli.output import print_json, print_text
-from jkv.frontend import base
+from jkv.frontend import async_llm
 from tests.fake_core import FakeCore, write_tokenizer
 
 
@@ -28,7 +28,7 @@ def jkv(tmp_path, monkeypatch, capsys):
 
     run.prompt = lambda: run.core.tokenizer.decode(run.core.last_request.prompt)
     write_tokenizer(tmp_path)
-    monkeypatch.setattr(base, "load_core", load_core)
+    monkeypatch.setattr(async_llm, "load_core", load_core)
     return run
 
 

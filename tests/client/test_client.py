@@ -11,7 +11,8 @@ import trustme
 
 import jkv
 from jkv import SamplingParams
-from jkv.client.replicas import Replica, Replicas, choose
+from jkv.client.replicas import Replica, Replicas
+from jkv.client.routing import choose
 from jkv.frontend.backend import ThreadBackend
 from tests.fake_core import FakeCore, write_tokenizer
 from tests.servers import ROOT, endless, serve, wait_for

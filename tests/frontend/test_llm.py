@@ -102,6 +102,30 @@ def test_a_pin_belongs_to_its_owner(llm):
     assert llm.stats()["pins"] == 0
 
 
+def test_only_the_handle_that_was_issued_releases_a_pin(llm, folder):
+    first, second = llm.pin(PREFIX, 600), llm.pin(PREFIX, 600)
+    for wrong in (second[:16] + first[16:], first[:-1], "", "\ud800" * len(first), None):
+        assert llm.unpin(wrong) is False
+    assert llm.stats()["pins"] == 2
+
+    # Replicas number their requests alike, and a client sends each handle to all of them.
+    other = FakeCore(folder)
+    other.unpin = lambda request_id: True
+    with jkv.LLM(ThreadBackend(other)) as replica:
+        assert not replica.unpin(first)
+
+
+def test_it_works_inside_a_running_loop_and_starts_no_thread(llm):
+    async def use():
+        threads = set(threading.enumerate())
+        assert len(llm.generate(["a"] * 200, SHORT)) == 200  # enough for AsyncLLM to use a thread
+        assert "".join(chunk.text for chunk in llm.stream("say:b;")) == "b"
+        assert llm.unpin(llm.pin(PREFIX, 600)) and llm.stats()["pins"] == 0
+        assert set(threading.enumerate()) <= threads
+
+    asyncio.run(use())
+
+
 def test_closing_a_view_leaves_the_engine_running(core):
     async def use(view):
         async with view:

@@ -11,7 +11,7 @@ import pytest
 import jkv
 from jkv import SamplingParams
 from jkv.cli import main
-from jkv.frontend import base
+from jkv.frontend import async_llm
 from jkv.frontend.backend import load_core
 from tests import tiny
 
@@ -31,7 +31,7 @@ def engine(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def shared_engine(engine, monkeypatch):
     """Every LLM gets the one engine, so that its programs compile once."""
-    monkeypatch.setattr(base, "load_core", lambda model, options: engine)
+    monkeypatch.setattr(async_llm, "load_core", lambda model, options: engine)
     monkeypatch.setattr(engine, "close", lambda: None)
 
 

@@ -1,7 +1,6 @@
 import dataclasses
 import random
 
-import grpc
 import pytest
 
 import jkv
@@ -99,26 +98,3 @@ def test_pieces_join_to_the_result(seed, monkeypatch):
     assert [chunk.result for chunk in chunks] == [None] * (len(chunks) - 1) + [result]
     assert "".join(chunk.text for chunk in chunks) == "".join(output.text for output in outputs)
     assert sum(chunk.finish_reason is not None for chunk in chunks) == len(outputs)
-
-
-@pytest.mark.parametrize(
-    "kind", [jkv.InvalidRequest, jkv.Overloaded, jkv.Unavailable, jkv.GenerationError, protobuf.Aborted]
-)
-def test_errors_survive_the_wire(kind):
-    sent = protobuf.error_to_proto(kind("why"))
-    [code] = (code for code in grpc.StatusCode if code.value[0] == sent.code)
-    error = protobuf.error_from_status(code, sent.message)
-    assert (type(error), str(error), sent.retryable) == (kind, "why", kind.retryable)
-
-
-def test_a_reset_stream_is_not_taken_for_a_failed_generation():
-    assert protobuf.error_from_status(
-        grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2"
-    ).retryable
-
-
-def test_an_oversized_message_is_not_retryable():
-    error = protobuf.error_from_status(
-        grpc.StatusCode.RESOURCE_EXHAUSTED, "Received message larger than max (5 vs. 4)"
-    )
-    assert not error.retryable

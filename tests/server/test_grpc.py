@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import jkv
 from jkv.frontend.backend import ThreadBackend
-from jkv.protocol import protobuf
+from jkv.protocol import protobuf, statuses
 from jkv.protocol.limits import MAX_MESSAGE_BYTES
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceStub
@@ -116,7 +116,7 @@ def test_a_bad_request_is_refused_and_the_next_succeeds(server, fields, cause):
 
 def test_an_oversized_message_is_refused(server):
     details = failure(Code.RESOURCE_EXHAUSTED, server.stub.Generate, request("a" * MAX_MESSAGE_BYTES))
-    assert not protobuf.error_from_status(Code.RESOURCE_EXHAUSTED, details).retryable
+    assert not statuses.error_from_status(Code.RESOURCE_EXHAUSTED, details).retryable
 
 
 def test_streaming_calls_split_a_reply_over_4_mib(server):

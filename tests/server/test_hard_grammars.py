@@ -73,7 +73,7 @@ def test_grpc_and_http():
 
 
 def test_a_batch_job(core, tmp_path, monkeypatch):
-    monkeypatch.setattr("jkv.frontend.base.load_core", lambda model, options: core)
+    monkeypatch.setattr("jkv.frontend.async_llm.load_core", lambda model, options: core)
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     rows = [
         {"id": "bad", "prompt": "a", "json_schema": CRASH},

@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 import jkv
-from jkv.protocol.protobuf import Unauthenticated
+from jkv.protocol.statuses import Unauthenticated
 from jkv.server.options import ServerOptions
 from jkv.server.security import Security
 from jkv.v1 import inference_pb2 as pb

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import pickle
 import socket
 import threading
 from collections import deque
@@ -16,19 +15,21 @@ from typing import Any
 from jkv.errors import Error, Unavailable
 from jkv.messages import EngineInfo, Event, Request
 from jkv.server.metrics import Metrics
+from jkv.server.process import link
 from jkv.server.process.child import Child
-from jkv.server.process.coalescing import REST_BESIDE_A_CPU_ENGINE, Coalescer
-from jkv.server.process.engine_main import CLOSE_SECONDS, HEADER, Launch, frame
+from jkv.server.process.coalescing import CPU_ENGINE_PAUSE_FACTOR, Coalescer
+from jkv.server.process.engine_main import CLOSE_SECONDS, Launch
 
 log = logging.getLogger(__name__)
 
-# jax.distributed aborts every host soon after one goes silent, so a group must name the cause sooner.
+# jax.distributed aborts every host soon after one goes silent. A host whose engine was stopped by a signal
+# gives up before that, so that its log names the real cause.
 _STOPPED_IN_GROUP_SECONDS = 10
 _EXIT_SECONDS = 5  # a process closes its socket a moment before it has an exit status
 
 
 class ProcessBackend(asyncio.Protocol):
-    """Reads the engine's messages on the event loop, where a thread would wait for the GIL at every step.
+    """Reads the engine's messages on the event loop. A reader thread would wait for the GIL at each step.
 
     `ready` resolves when the engine is warm, and `stopped` with the error that ended it, if any.
     """
@@ -41,12 +42,12 @@ class ProcessBackend(asyncio.Protocol):
         self.stopped: asyncio.Future[Error | None] = self._loop.create_future()
         self.joined = False  # whether a following host has met the others
         self._metrics, self._options = metrics, launch.server
-        self._stepping = False  # whether the engine has a step loop, which a following host's never has
+        self._stepping = False  # whether the step loop has started; only host 0 has one
         self._coalescer = Coalescer(lambda events: None)
         self._on_stop: Callable[[Unavailable], None] = lambda error: None
-        self._reason: str | None = None
-        self._silence = 0.0
-        self._inbox = bytearray()
+        self._stop_reason: str | None = None  # why the engine takes no more commands
+        self._silent_seconds = 0.0  # since the engine's last message
+        self._decoder = link.Decoder()
         self._outbox: deque[tuple[Any, ...]] = deque()
         self._flushing = threading.Lock()  # held from when a flush is scheduled until it starts
         self._tickets = itertools.count()
@@ -56,7 +57,7 @@ class ProcessBackend(asyncio.Protocol):
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
             self._child = Child(theirs, in_group=bool(launch.server.coordinator))
-        self._socket.sendall(frame(launch))
+        self._socket.sendall(link.encode(launch))
 
     async def connect(self) -> None:
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=self._socket.dup())
@@ -70,12 +71,12 @@ class ProcessBackend(asyncio.Protocol):
         tick, stopped_for = min(1, stall / 4), 0.0
         while not self.stopped.done():
             await asyncio.sleep(tick)
-            self._silence += tick if self._stepping else 0
+            self._silent_seconds += tick if self._stepping else 0
             if signal := self._child.stopped_by():
                 stopped_for += tick
-                if stopped_for > patience or self._silence > stall or self._reason:
+                if stopped_for > patience or self._silent_seconds > stall or self._stop_reason:
                     self._give_up(f"the engine stalled: its process was stopped by {signal}")
-            elif self._silence > stall:
+            elif self._silent_seconds > stall:
                 self._give_up(f"the engine stalled: no step ended in {stall:g} s (stall_seconds)")
             else:
                 stopped_for = 0
@@ -92,7 +93,7 @@ class ProcessBackend(asyncio.Protocol):
 
     def abort(self, request_id: int, sample: int | None = None) -> None:
         self._metrics.aborted(request_id, sample)
-        if not self._reason:
+        if not self._stop_reason:
             self._send("abort", request_id, sample)
 
     def pin(self, request: Request, seconds: float) -> None:
@@ -108,16 +109,16 @@ class ProcessBackend(asyncio.Protocol):
         return self._ask("profile", folder, seconds)
 
     def is_live(self, stall_seconds: float) -> bool:
-        return not self._reason and self._silence <= stall_seconds
+        return not self._stop_reason and self._silent_seconds <= stall_seconds
 
     def close(self) -> None:
-        """Hangs up, which tells the engine to close."""
-        self._reason = self._reason or "the server is shutting down"
+        """Closes our side of the socket, which tells the engine to close."""
+        self._stop_reason = self._stop_reason or "the server is shutting down"
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     async def wait_closed(self) -> None:
-        """Waits for the process. Its time to close starts only once its last step has ended."""
+        """Waits for the process to exit, and kills it if that takes too long after its last step."""
         if self._stepping:
             await self.stopped
         if await self._child.wait(CLOSE_SECONDS) is None:
@@ -126,12 +127,8 @@ class ProcessBackend(asyncio.Protocol):
         self._socket.close()
 
     def data_received(self, data: bytes) -> None:
-        inbox = self._inbox
-        inbox += data
-        self._silence = 0
-        while len(inbox) >= HEADER.size and len(inbox) >= (end := HEADER.size + HEADER.unpack_from(inbox)[0]):
-            message = pickle.loads(inbox[HEADER.size : end])
-            del inbox[:end]
+        self._silent_seconds = 0
+        for message in self._decoder.feed(data):
             self._handle(message)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -152,7 +149,7 @@ class ProcessBackend(asyncio.Protocol):
             case "ready", info:
                 self.info, self._stepping = info, bool(info)
                 if info and info.device == "cpu":  # hosts that follow have none
-                    self._coalescer.rest = REST_BESIDE_A_CPU_ENGINE
+                    self._coalescer.pause_factor = CPU_ENGINE_PAUSE_FACTOR
                 self.ready.set_result(None)
                 self._refresh_stats()
             case ("joined",):
@@ -162,7 +159,7 @@ class ProcessBackend(asyncio.Protocol):
 
     def _refresh_stats(self) -> None:
         """The step loop answers this, so an answer also shows that it is alive."""
-        if self._stepping and not self._reason:
+        if self._stepping and not self._stop_reason:
             self.stats().add_done_callback(self._on_stats)
 
     def _give_up(self, reason: str) -> None:
@@ -178,35 +175,35 @@ class ProcessBackend(asyncio.Protocol):
     def _stop(self, error: Error | None) -> None:
         if self.stopped.done():
             return
-        error = None if self._reason else error  # whatever follows `close` is no fault
+        error = None if self._stop_reason else error  # After `close`, the engine is expected to stop.
         self.stopped.set_result(error)
-        self._reason = self._reason or str(error or "the engine is closed")
+        self._stop_reason = self._stop_reason or str(error or "the engine is closed")
         if error:
             self._child.kill()
         self._coalescer.flush()
-        self._on_stop(Unavailable(self._reason))
+        self._on_stop(Unavailable(self._stop_reason))
         while self._replies:
-            self._replies.popitem()[1].set_exception(Unavailable(self._reason))
+            self._replies.popitem()[1].set_exception(Unavailable(self._stop_reason))
 
     def _ask(self, method: str, *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
-        if self._reason:
-            future.set_exception(Unavailable(self._reason))
+        if self._stop_reason:
+            future.set_exception(Unavailable(self._stop_reason))
         else:
             self._replies[ticket := next(self._tickets)] = future
             self._send(method, ticket, *arguments)
         return future
 
     def _send(self, *command: Any) -> None:
-        """Commands from one turn of the event loop travel together."""
-        if self._reason:
-            raise Unavailable(self._reason)
+        """Queues a command. All those from one turn of the event loop are sent as one message."""
+        if self._stop_reason:
+            raise Unavailable(self._stop_reason)
         self._outbox.append(command)
         if self._flushing.acquire(blocking=False):
             self._loop.call_soon_threadsafe(self._flush)
 
     def _flush(self) -> None:
         self._flushing.release()
-        if (commands := [self._outbox.popleft() for _ in range(len(self._outbox))]) and not self._reason:
-            self._transport.write(frame(commands))
+        if (commands := [self._outbox.popleft() for _ in range(len(self._outbox))]) and not self._stop_reason:
+            self._transport.write(link.encode(commands))

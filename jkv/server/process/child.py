@@ -1,4 +1,4 @@
-"""The engine's process as the operating system sees it: running, stopped by a signal, or ended."""
+"""Starts the engine's process, and reports whether it is running, stopped by a signal, or ended."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Fewer, longer messages under load."""
+"""Groups streamed tokens under load, so that callers get fewer, longer messages."""
 
 import asyncio
 import itertools
@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from jkv.messages import Event
 
-# After a round of messages, the next waits this many times as long as that one took. gRPC does about as much
-# again in the background, and accepts one call a turn of the event loop, so a busy loop would admit nobody.
-REST = 4
-# An engine on the CPU loses the time that the front end takes: all its threads wait for the displaced one.
-REST_BESIDE_A_CPU_ENGINE = 60
-MAX_REST_SECONDS = 0.5
+# A round writes the waiting tokens of every stream, and is followed by a pause this many times as long. gRPC
+# needs the idle time: it does about as much work again in the background, and it accepts only one new call in
+# each turn of the event loop, so a loop that is always writing would admit nobody.
+PAUSE_FACTOR = 4
+# An engine on the CPU needs longer pauses. When the server takes a core from one of the engine's threads,
+# all the others wait for that thread.
+CPU_ENGINE_PAUSE_FACTOR = 60
+MAX_PAUSE_SECONDS = 0.5
 # A delivery wakes the streams in one turn of the event loop, and they write in the next.
 _TURNS_IN_A_ROUND = 2
 
@@ -21,7 +23,7 @@ class Coalescer:
 
     def __init__(self, deliver: Callable[[list[Event]], None]) -> None:
         self.deliver = deliver
-        self.rest = REST
+        self.pause_factor = PAUSE_FACTOR
         self._held: dict[int, list[Event]] = {}
         self._rounds: asyncio.Task[None] | None = None
 
@@ -47,6 +49,6 @@ class Coalescer:
             self.flush()
             for _ in range(_TURNS_IN_A_ROUND):
                 await asyncio.sleep(0)
-            rest = min(self.rest * (clock() - start), MAX_REST_SECONDS)
-            if rest > 0.002:  # or it is not worth a timer
-                await asyncio.sleep(rest)
+            pause = min(self.pause_factor * (clock() - start), MAX_PAUSE_SECONDS)
+            if pause > 0.002:  # A shorter pause is not worth a timer.
+                await asyncio.sleep(pause)

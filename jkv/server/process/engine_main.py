@@ -1,18 +1,11 @@
-"""The engine's process. It runs the step loop and nothing else, so no caller can hold up the device.
-
-It talks to the server's process over one socket, in pickles with their length in front. In come a `Launch`
-and then lists of `(method, *arguments)`; out go `(kind, *values)`, one "events" a step.
-"""
+"""The main program of the engine's process. It only runs the step loop, so no caller can delay a step."""
 
 import contextlib
 import ctypes
 import logging
 import os
-import pickle
 import select
 import signal
-import socket
-import struct
 import sys
 import threading
 import time
@@ -27,11 +20,11 @@ from jkv.frontend.backend import ThreadBackend
 from jkv.messages import Core, Event
 from jkv.options import EngineOptions
 from jkv.server.options import ServerOptions
+from jkv.server.process.link import BlockingLink
 
 log = logging.getLogger(__package__)  # In the child process, __name__ is "__main__".
 
-HEADER = struct.Struct("<Q")
-# From when the engine begins to close: the time that it gives its disk cache, and as much again to exit.
+# How long the engine may take to close. Half is for saving its disk cache, and half for exiting.
 CLOSE_SECONDS = 16
 _PR_SET_PDEATHSIG = 1
 
@@ -40,36 +33,14 @@ Loader = Callable[[str, EngineOptions], Core]
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """The first message to the engine's process, which says what to load."""
+
     model: str
     options: EngineOptions
     server: ServerOptions
     log_level: int
     log_formatter: logging.Formatter | None
     load: Loader | None = None  # stands in for the real engine in tests and benchmarks
-
-
-def frame(message: Any) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return HEADER.pack(len(body)) + body
-
-
-class _Link:
-    def __init__(self, descriptor: int) -> None:
-        self.socket = socket.socket(fileno=descriptor)
-        self.socket.set_inheritable(False)
-        self._file = self.socket.makefile("rb")
-        self._lock = threading.Lock()
-
-    def receive(self) -> Any:
-        """None once the server has hung up."""
-        with contextlib.suppress(OSError, EOFError, struct.error, pickle.UnpicklingError):
-            return pickle.loads(self._file.read(*HEADER.unpack(self._file.read(HEADER.size))))
-        return None
-
-    def send(self, *message: Any) -> None:
-        data = frame(message)
-        with self._lock, contextlib.suppress(OSError):  # `receive` notices a server that is gone
-            self.socket.sendall(data)
 
 
 def _record_trace(folder: Path, seconds: float) -> None:
@@ -82,9 +53,9 @@ def _record_trace(folder: Path, seconds: float) -> None:
 
 
 class _Commands:
-    """What the server may ask. Those that answer take a ticket to answer under."""
+    """The commands that the server may send. A reply carries its command's `ticket`, to match them up."""
 
-    def __init__(self, backend: ThreadBackend, link: _Link) -> None:
+    def __init__(self, backend: ThreadBackend, link: BlockingLink) -> None:
         self._backend, self._link = backend, link
         self.submit, self.abort, self.pin = backend.submit, backend.abort, backend.pin
 
@@ -108,20 +79,23 @@ class _Commands:
     def _answer(self, ticket: int, future: Future[Any]) -> None:
         def done(_: object) -> None:
             if error := future.exception():
-                self._link.send("reply", ticket, None, _portable(error))
+                self._link.send("reply", ticket, None, _as_jkv_error(error))
             else:
                 self._link.send("reply", ticket, future.result(), None)
 
         future.add_done_callback(done)
 
 
-def _portable(error: BaseException) -> Error:
-    """An error that unpickles without JAX."""
+def _as_jkv_error(error: BaseException) -> Error:
+    """Converts a foreign exception, since unpickling it could make the server's process import JAX."""
     return error if type(error).__module__ == Error.__module__ else Error(f"{type(error).__name__}: {error}")  # type: ignore[return-value]
 
 
-def _load(launch: Launch, link: _Link) -> Core | None:
-    """The engine, warm. On any host but the first, it follows until the group stops, and returns None."""
+def _load(launch: Launch, link: BlockingLink) -> Core | None:
+    """Loads the engine and warms it up.
+
+    On any host but the first, it instead repeats host 0's commands until the group stops, and returns None.
+    """
     server, group = launch.server, {}
     if server.coordinator:
         from jkv.engine.follower import follow
@@ -148,37 +122,39 @@ def _load(launch: Launch, link: _Link) -> Core | None:
     return core
 
 
-def _serve(core: Core, link: _Link, stall_seconds: float) -> None:
+def _serve(core: Core, link: BlockingLink, stall_seconds: float) -> None:
     def on_events(events: list[Event]) -> None:
         link.send("events", time.monotonic(), list(map(tuple, events)))  # plain tuples pickle faster
 
-    def obey() -> None:
+    def run_commands() -> None:
         commands = _Commands(backend, link)
-        with contextlib.suppress(Error):  # the engine died, and has said so
+        with contextlib.suppress(Error):  # The engine died, and has already told the server.
             while batch := link.receive():
                 for method, *arguments in batch:
                     getattr(commands, method)(*arguments)
-        # This runs between steps, so "stopped" tells the server that the close itself has begun.
+        # The server has hung up. The close waits for the step to end and then sends "stopped", at which the
+        # server starts to count CLOSE_SECONDS.
         backend.call(lambda _: backend.close())
-        time.sleep(stall_seconds + CLOSE_SECONDS)  # in case no server is left to end a close that hangs
+        # If the close hangs, the server kills this process. This is for when the server is gone too.
+        time.sleep(stall_seconds + CLOSE_SECONDS)
         os._exit(1)
 
     backend = ThreadBackend(core, start=False)
     backend.listen(on_events, lambda error: link.send("stopped", error))
-    threading.Thread(target=obey, daemon=True).start()
+    threading.Thread(target=run_commands, daemon=True).start()
     link.send("ready", core.info)
     backend.run()
 
 
-def _follow_parent(link: _Link, serving: threading.Event) -> None:
-    """Ends this process with the server's, which alone decides what a signal means."""
+def _exit_with_parent(link: BlockingLink, serving: threading.Event) -> None:
+    """Makes this process end when the server's does. Signals are left to the server, which drains first."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":  # works even if this process is stuck
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def watch() -> None:
-        select.select([link.socket], [], [])  # nothing but a hang-up comes before "ready"
+        select.select([link.socket], [], [])  # Before "ready", only a hang-up makes it readable.
         if not serving.is_set():
             os._exit(1)
 
@@ -186,10 +162,10 @@ def _follow_parent(link: _Link, serving: threading.Event) -> None:
 
 
 def main(descriptor: int) -> None:
-    link, serving = _Link(descriptor), threading.Event()
+    link, serving = BlockingLink(descriptor), threading.Event()
     if (launch := link.receive()) is None:
         return
-    _follow_parent(link, serving)
+    _exit_with_parent(link, serving)
     logging.basicConfig()
     logging.getLogger().handlers[0].setFormatter(launch.log_formatter)
     logging.getLogger("jkv").setLevel(launch.log_level)
@@ -199,7 +175,7 @@ def main(descriptor: int) -> None:
     except Exception as error:
         if not isinstance(error, Error):
             log.exception("the engine failed")
-        link.send("stopped", _portable(error))
+        link.send("stopped", _as_jkv_error(error))
         os._exit(1)  # a normal exit would wait for the other hosts
     serving.set()
     if core is None:

@@ -1,0 +1,54 @@
+"""The forms of arguments that `LLM` and `Client` both accept, and the checks that need no model."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
+
+from jkv.errors import InvalidRequest
+from jkv.params import SamplingParams
+from jkv.text.chat import Message
+
+MAX_PRIORITY = 2**31 - 1
+
+Prompt = str | Sequence[int] | Sequence[Message]
+"""Text, token ids or chat messages."""
+Continuation = str | Sequence[int]
+
+
+def is_chat(prompt: Any) -> TypeGuard[Sequence[Message]]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def as_list(prompts: Any) -> list[Any]:
+    """Returns a list of prompts, whether it is given one prompt or several."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    is_one = bool(items) and (isinstance(items[0], Mapping) or not isinstance(items[0], Iterable))
+    return [items] if is_one else items
+
+
+def as_conversations(messages: Any) -> list[Any]:
+    """Returns a list of conversations, whether it is given one conversation or several."""
+    conversations = as_list(messages)
+    if not conversations or not all(map(is_chat, conversations)):
+        raise InvalidRequest('chat takes a list like [{"role": "user", "content": "Hi"}], or several')
+    return conversations
+
+
+def check_params_and_priority(params: Any, priority: Any) -> None:
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequest(f"params must be a SamplingParams, not a {type(params).__name__}")
+    if not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
+        raise InvalidRequest(f"priority must be an integer within ±{MAX_PRIORITY}")
+
+
+@contextlib.contextmanager
+def naming_item(noun: str, index: int, count: int) -> Iterator[None]:
+    """Makes an `InvalidRequest` from the block say which item was at fault, if the call had several."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if count == 1:
+            raise
+        raise InvalidRequest(f"{noun} {index}: {error}") from None
