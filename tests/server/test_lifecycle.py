@@ -11,7 +11,7 @@ import urllib.request
 import grpc
 import pytest
 
-from jkv.cache import tiers
+from jkv.cache.stores import tiers
 from jkv.server.process import engine_main
 from jkv.v1 import inference_pb2 as pb
 from tests.servers import PATIENCE, endless, failure, fetch, is_serving, serve, wait_for
