@@ -59,7 +59,7 @@ def share_of_limit(
     """
     import jax
 
-    from jkv.engine import plan
+    from jkv.planning import bounds
     from jkv.runtime.program import Program
 
     names = {"dtype", "quantization", "kv_cache_dtype", "page_size", "window", "sink_tokens", "stride"}
@@ -68,14 +68,16 @@ def share_of_limit(
     options = EngineOptions(**{name: info["options"][name] for name in names}, kernels="reference")
     program = Program(config, options, jax.local_devices()[:1], check=False)
 
-    weights = plan.decode_bytes(program, 0, 1)
+    weights = bounds.decode_bytes(program, 0, 1)
     read, computed = report["steps"] * weights, 0.0
     for timing in timings:
         prompt, cached, decoded = timing.prompt_tokens, timing.cached_tokens, max(timing.output_tokens - 1, 0)
         if not info["options"]["speculative_model"]:  # or several tokens would share one read
-            read += plan.decode_bytes(program, decoded, prompt + decoded // 2) - weights
+            read += bounds.decode_bytes(program, decoded, prompt + decoded // 2) - weights
         # The tokens from `cached` to the end have the same middle as a prompt this long.
-        computed += (prompt - cached + decoded) * plan.prefill_operations(program, cached + prompt + decoded)
+        computed += (prompt - cached + decoded) * bounds.prefill_operations(
+            program, cached + prompt + decoded
+        )
         computed += timing.output_tokens * 2 * config.vocab_size * config.hidden_size
     seconds = report["seconds"] * info["options"]["tensor_parallel_size"] * info["replicas"]
     return limits | {

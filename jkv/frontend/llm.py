@@ -3,11 +3,11 @@
 import copy
 import os
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from jkv.frontend.arguments import Prompt
+from jkv.frontend.arguments import Params, Prompt, as_conversations
 from jkv.frontend.async_llm import AsyncLLM
 from jkv.frontend.backend import Backend
 from jkv.frontend.blocking import BlockingWrapper, blocking
@@ -15,6 +15,7 @@ from jkv.messages import Request
 from jkv.options import DEFAULT_MODEL
 from jkv.params import SamplingParams
 from jkv.results import Chunk, Result
+from jkv.text.chat import Message
 
 T = TypeVar("T")
 
@@ -47,7 +48,6 @@ class LLM(BlockingWrapper[AsyncLLM]):
         self._async = _LooplessLLM(model, **options)
 
     generate = blocking(AsyncLLM.generate)
-    chat = blocking(AsyncLLM.chat)
     score = blocking(AsyncLLM.score)
     tokenize = blocking(AsyncLLM.tokenize)
     detokenize = blocking(AsyncLLM.detokenize)
@@ -56,6 +56,17 @@ class LLM(BlockingWrapper[AsyncLLM]):
     stats = blocking(AsyncLLM.stats)
     info = blocking(AsyncLLM.info)
     close = blocking(AsyncLLM.close)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        params: Params = None,
+        *,
+        priority: int = 0,
+    ) -> list[Result]:
+        """The assistant's reply to one conversation, or to each of several."""
+        # Through `generate`, which a subclass may override.
+        return self.generate(as_conversations(messages), params, priority=priority)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, priority: int = 0

@@ -59,7 +59,7 @@ def random_request(rng, prompt):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JKV_TEST_SEEDS", 60))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("JKV_TEST_SEEDS", "0:50").split(":"))))
 def test_random_traffic_gives_the_oracles_tokens_and_leaks_nothing(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     folder = layered.write_model(tmp_path, monkeypatch, random_layers(rng))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import select
@@ -119,6 +120,7 @@ def _load(launch: Launch, link: BlockingLink) -> Core | None:
         core = Engine(launch.model, launch.options, **group)
     log.info("warming up")
     core.warm_up()
+    gc.freeze()  # or every full collection would walk all of JAX while the device waits
     return core
 
 
