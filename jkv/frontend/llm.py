@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from jkv.frontend.arguments import Params, Prompt, as_conversations
-from jkv.frontend.async_llm import AsyncLLM
+from jkv.frontend.arguments import Prompt, as_conversations
+from jkv.frontend.async_llm import AsyncLLM, Params
 from jkv.frontend.backend import Backend
 from jkv.frontend.blocking import BlockingWrapper, blocking
 from jkv.messages import Request
