@@ -162,6 +162,7 @@ class FakeCore:
             "pages_in_use": live + len(pinned),
             "pages_cached": len(self.cached.keys() - pinned),
             "pages_pinned": len(pinned),
+            "cache_bytes_in_use": (live + len(pinned)) * options.page_size,
             "kv_bytes_per_token": 1,
             "running": min(live, options.max_num_seqs),
             "waiting": max(live - options.max_num_seqs, 0),

@@ -49,6 +49,8 @@ def find_class(settings: dict[str, Any], config: dict[str, Any]) -> TokenizerCla
     stated = settings.get("tokenizer_class") or config.get("tokenizer_class")
     # transformers distrusts the class that a Qwen2 checkpoint states.
     name = stated.removesuffix("Fast") if stated and family != "qwen2" else _CLASS_OF_FAMILY.get(str(family))
+    if not (name or settings):  # transformers reads no such folder, but training from scratch writes them
+        name = "GPT2Tokenizer"
     # The first setting names code in the checkpoint, and the second turns special tokens into plain text.
     if settings.get("auto_map") or settings.get("split_special_tokens"):
         return None
