@@ -60,9 +60,10 @@ class Engine:
         self.config = dataclasses.replace(whole, layers=whole.layers[:layers])
         self.program = Program(self.config, options, target.devices(), check=False)
         self.buckets, to_blocks = self.program.setup.buckets, self.program.setup.planes.grouping.to_blocks
-        # A prime number of blocks marks every array that has the pool's size, whatever its shape.
-        self.pages = next(n for n in range(most, 0, -1) if _is_prime(to_blocks(n)))
+        # A prime number of pages marks every array that has the pool's size, whatever its shape.
+        self.pages = next(n for n in range(most, 0, -1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
         self.blocks = to_blocks(self.pages)
+        assert self.blocks % self.pages == 0
 
     def compile(self, command, *, staged_scales=False):
         """Compiles a command, and checks what holds for all of them."""
@@ -81,7 +82,7 @@ class Engine:
         assert used.alias_size_in_bytes <= 1.01 * (self.pages * needs.page + needs.buffers) + 2**20, (
             "the device pads the pool beyond what sizing counts"
         )
-        copies = [each for each in pool_sized(compiled, self.blocks) if not each.in_place]
+        copies = [each for each in pool_sized(compiled, self.pages) if not each.in_place]
         # The exception to the rule: to write many tokens, XLA may take a layer's scales through a TPU's VMEM.
         copies = [each.text for each in copies if not (staged_scales and _moves_scales(each, self.blocks))]
         assert not copies, "\n".join(copies)
@@ -93,10 +94,6 @@ class Engine:
         compiled = self.compile(self.buckets.forward(tokens), staged_scales=staged)
         assert compiled.memory_analysis().temp_size_in_bytes < self.blocks * count_bytes(self.program.plane)
         return compiled
-
-
-def _is_prime(n):
-    return all(n % d for d in range(2, math.isqrt(n) + 1))
 
 
 def _moves_scales(instruction, pages):

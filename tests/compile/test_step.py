@@ -38,10 +38,11 @@ def test_the_full_step_holds_the_kernel_and_never_copies_the_pool(model, device,
 
 @pytest.mark.parametrize(("device", "bucket"), [("v6e-4", "decode"), ("h100", "prefill")])
 def test_layers_that_share_the_pools_arrays_never_copy_them(small_tiles, device, bucket):
-    engine = Engine("gemma-3-27b", device, layers=12, max_model_len=8192, speculative_model="ngram")
+    options = {"max_model_len": 8192, "max_num_seqs": 32, "speculative_model": "ngram"}
+    engine = Engine("gemma-3-27b", device, layers=12, **options)
     assert (engine.buckets.arrays, engine.buckets.tables) == (2, 6)
     assert ATTENTION in pallas_kernels(engine.step(bucket))
-    assert " while(" not in engine.compile(engine.buckets.find_ngrams(256, 8192)).as_text()
+    assert " while(" not in engine.compile(engine.buckets.find_ngrams(32, 8192)).as_text()
 
 
 def test_an_a100_takes_the_blocked_path_in_bounded_memory():
