@@ -23,7 +23,7 @@ from jkv.errors import GenerationError, InvalidRequest, Overloaded
 from jkv.messages import EngineInfo, Event, PromptReport
 from jkv.options import EngineOptions
 from jkv.params import MAX_BEAM_WIDTH
-from jkv.text.grammar import Grammars, Matcher
+from jkv.text.grammar import Grammars, Matcher, fill_masks
 from jkv.text.tokenizer import Tokenizer
 
 CHATML = (
@@ -228,7 +228,7 @@ class FakeCore:
             token = next(letter for letter in self.letters if letter not in request.stop_token_ids)
         if sample.matcher:
             mask = np.zeros((1, -(-self.info.vocab_size // 32)), np.uint32)
-            sample.matcher.fill_masks(mask)
+            assert not fill_masks(mask, [(sample.matcher, 0, ())])
             legal = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
             token = token if token in legal else legal[-1]
             if token not in request.stop_token_ids:

@@ -45,7 +45,9 @@ def plain(tmp_path_factory):
 
 def legal(matcher, drafts=()):
     masks = np.zeros((len(drafts) + 1, WIDTH // 32), np.uint32)
-    count = matcher.fill_masks(masks, drafts)
+    if failures := fill_masks(masks, [(matcher, 0, drafts)]):
+        raise failures[0]
+    count = int(masks.any(axis=1).sum()) - 1
     rows = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
     return [np.flatnonzero(row).tolist() for row in rows[: count + 1]]
 
@@ -267,3 +269,15 @@ def test_a_replay_may_take_more_work_than_one_step(plain):
     assert not accepts(plain, matcher, '"' + "a bc " * 20)
     matcher._renew()
     assert accepts(plain, matcher, 'd"')
+
+
+def test_a_part_that_refers_to_the_root_is_tried_with_that_root(plain):
+    children = {"type": "array", "minItems": 1, "items": {"$ref": "#"}}
+    schema = {"properties": {"name": {"enum": ["a"]}, "children": children}, "required": ["name"]}
+    matcher = matcher_for(plain, json_schema=schema | {"type": "object", "additionalProperties": False})
+    assert accepts(plain, matcher, '{"name": "a", "children": [{"name": "a"}]}')
+
+
+def test_the_reason_outlasts_a_long_quoted_pattern(plain):
+    with pytest.raises(InvalidRequest, match="look-around"):
+        proven(plain, regex="a" * 500 + "(?=b)")

@@ -155,3 +155,11 @@ def test_a_daemon_of_a_script_without_a_main_guard_leaves_no_worker_when_killed(
         until(lambda: status(worker)[0] == status(trial)[0] == "Z")
         assert process.stdout.read() == b""
     assert loaded_llguidance == b"False" and "llguidance" in libraries and "jaxlib" not in libraries
+
+
+def test_an_idle_child_that_was_killed_fails_nobody(start):
+    proving, worker = start()
+    for pid in children(worker):
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: not children(worker))
+    assert proving.prove("regex b").endswith("regex b")

@@ -120,4 +120,7 @@ def brief(message: str) -> str:
     """llguidance's error, without the generated grammar that it quotes or advice that users cannot follow."""
     message = re.sub("; (either increase|try avoiding|consider making).*", "", message)
     message = message.replace("<non-verbose/>", "").replace("NoExtensionBias", "no output can match it")
-    return " ".join(re.split(r"\n\s*\d+ \| ", message)[0].split())[:400]
+    message = " ".join(re.split(r"\n\s*\d+ \| ", message)[0].split())
+    return (
+        message if len(message) <= 400 else f"{message[:150]} ... {message[-250:]}"
+    )  # the reason comes last

@@ -66,15 +66,6 @@ class Matcher:
         if not self._state.consume_token(token_id) and not _lexer_broke(self._state):
             raise self._error()
 
-    def fill_masks(self, out: np.ndarray, drafts: Sequence[int] = ()) -> int:
-        """`fill_masks` for this matcher alone, from row 0. Returns the count of legal drafts."""
-        masks = out & 0
-        if failures := fill_masks(masks, [(self, 0, drafts[: len(out) - 1])]):
-            raise failures[0]
-        rows = int(masks.any(axis=1).sum())
-        out[:rows] = masks[:rows]
-        return rows - 1
-
     def _renew(self) -> None:
         old = self._compiled
         old.owner.retire(old)

@@ -100,7 +100,6 @@ def _walk(trie: LLTokenizer, start: LLMatcher, seconds: float) -> str | None:
 
 def _costly_parts(root: dict[str, Any]) -> Iterator[str]:
     """The subschemas that can be costly to follow, each as a schema, since a walk may never get to them."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     seen = set()
     for node in _subschemas(root):
         keys = node.keys()
@@ -108,7 +107,12 @@ def _costly_parts(root: dict[str, Any]) -> Iterator[str]:
             text = json.dumps({key: node[key] for key in keys if key not in ("title", "description")})
             if text not in seen:
                 seen.add(text)
-                yield json.dumps(node | definitions) if '"$ref"' in text else text
+                yield _beside_root(node, root) if '"$ref"' in text else text
+
+
+def _beside_root(part: dict[str, Any], root: dict[str, Any]) -> str:
+    """The part as a schema of its own, whose references still lead into the original."""
+    return re.sub(r'("\$ref": "#)(?=["/])', r"\1/$defs/root", json.dumps(part | {"$defs": {"root": root}}))
 
 
 def _subschemas(root: dict[str, Any]) -> Iterator[dict[str, Any]]:

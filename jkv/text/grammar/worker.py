@@ -81,6 +81,8 @@ class _Worker:
                 _reap(child.pid, pipe)
 
     def _start(self, ticket: int, grammar: str, lane: _Lane) -> None:
+        while lane.idle and lane.idle[-1][1].poll():  # an idle child sends nothing, so this one was killed
+            _reap(*lane.idle.pop())
         pid, pipe = lane.idle.pop() if lane.idle else self._fork(lane)
         self._children[pipe] = _Child(pid, ticket, grammar, lane)
         with contextlib.suppress(OSError):  # `_collect` notices a child that is gone
