@@ -6,8 +6,10 @@ tells, with no network, whether a snapshot is complete.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
+import threading
 from collections.abc import Collection
 from pathlib import Path
 
@@ -55,16 +57,30 @@ def _cached(repo: str, revision: str, weights: bool) -> Path | None:
         # An earlier jkv or another program made this snapshot, and kept no list.
         if not _looks_complete(repo, folder):
             return None
-        try:
-            hf.model_info(repo, revision=commit, timeout=_CHECK_SECONDS)
-            listed = _list(repo, commit)
-        except Exception as error:
-            logger.info("Using the cached %s, which the hub could not confirm: %s", repo, _one_line(error))
+        if (listed := _ask_for_listing(repo, commit)) is None:
             return folder
     if weights:
         check_no_adapter(repo, lambda name: name in listed)
     needed = set(TEXT_FILES) - set(OLDER_VOCABULARIES if "tokenizer.json" in listed else ())
     return folder if all((folder / name).exists() for name in needed.intersection(listed)) else None
+
+
+def _ask_for_listing(repo: str, commit: str) -> list[str] | None:
+    """None unless the hub answers soon. The library's listing has no timeout, so a thread makes the call."""
+
+    def ask() -> None:
+        with contextlib.suppress(Exception):
+            _list(repo, commit)
+
+    try:
+        hf.model_info(repo, revision=commit, timeout=_CHECK_SECONDS)
+    except Exception as error:
+        logger.info("Using the cached %s, which the hub could not confirm: %s", repo, _one_line(error))
+        return None
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_CHECK_SECONDS)
+    return _cached_listing(repo, commit)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -108,9 +124,16 @@ def _list(repo: str, commit: str) -> list[str]:
 def _download(repo: str, revision: str, weights: bool) -> Path:
     """Fetches the files that the cache lacks. No code or pickle is ever fetched."""
     from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-    commit = str(hf.model_info(repo, revision=revision, timeout=HF_HUB_ETAG_TIMEOUT).sha)
-    listed = _list(repo, commit)
+    info = hf.model_info(repo, revision=revision, timeout=HF_HUB_ETAG_TIMEOUT)
+    commit = str(info.sha)
+    try:
+        listed = _list(repo, commit)
+    except (HfHubHTTPError, LocalEntryNotFoundError):
+        if not info.siblings:
+            raise
+        listed = [file.rfilename for file in info.siblings]  # some mirrors serve only this list
 
     def fetch(names: Collection[str]) -> list[Path]:
         return [Path(hf.hf_hub_download(repo, name, revision=commit)) for name in names if name in listed]
@@ -167,6 +190,8 @@ def _explain(error: BaseException, repo: str, revision: str) -> str:
         advice = f"{repo} has no revision {revision!r}; check the part after the @"
     elif status == 404 and "/resolve/" in error.response.url.path:
         advice = f"{repo} lists a file that the hub does not serve. Retry, or check HF_ENDPOINT"
+    elif status == 404 and "/tree/" in error.response.url.path:
+        advice = f"the hub does not list {repo}'s files. Check HF_ENDPOINT, or pass the model's folder"
     elif status == 404 or isinstance(error, errors.RepositoryNotFoundError):
         advice = unknown + ("" if revision == "main" else " and the revision")
         advice += "; for a private model, set HF_TOKEN"

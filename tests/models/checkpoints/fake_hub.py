@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c" * 40
@@ -48,6 +49,8 @@ class FakeHub(ThreadingHTTPServer):
         self.coded = False  # A mirror's 404 is plain; the real hub's says what is missing.
         self.refusals = {}  # by a part of the path: (status, error code, message)
         self.cuts = {}  # by the end of the path: how many more downloads stop half way
+        self.may_list = threading.Event()  # while it is clear, a request for the list of files hangs
+        self.may_list.set()
         self.requests = []  # (method, path, first byte)
 
     def run(self, home, *jobs, **variables):
@@ -72,6 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
         self.server.requests.append((self.command, path, start))
+        if "/tree/" in path:
+            self.server.may_list.wait()
         refusal = next((value for part, value in self.server.refusals.items() if part in path), None)
         body = self.find(path.strip("/").split("/"))
         if not refusal and isinstance(body, str):
@@ -119,7 +124,8 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "resolve":
             return (folder / name).read_bytes() if (folder / name).exists() else "EntryNotFound"
         if kind == "revision":
-            return json.dumps({"id": f"owner/{repo}", "sha": COMMIT}).encode()
+            siblings = [{"rfilename": file.name} for file in folder.iterdir()]
+            return json.dumps({"id": f"owner/{repo}", "sha": COMMIT, "siblings": siblings}).encode()
         files = [{"type": "file", "path": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
         return json.dumps([file | {"oid": "0" * 40} for file in files]).encode()
 

@@ -170,3 +170,13 @@ def test_a_finished_snapshot_with_no_list_opens_offline_and_is_checked_once_onli
     assert downloads(hub) == [("generation_config.json", 0)]
     assert checked["owner/gated"] == whole(hub, "gated") and "PEFT adapter" in checked["owner/adapted"]
     assert hub.run(tmp_path, *jobs, "owner/adapted") == checked and not hub.requests
+
+
+def test_a_mirror_with_no_tree_route_serves_and_one_that_hangs_there_blocks_no_start(hub, tmp_path):
+    hub.refusals["/tree/"] = 404, None, None
+    assert hub.run(tmp_path, "owner/single")["owner/single"] == whole(hub, "single")
+    hub.may_list.clear()
+    try:
+        assert hub.run(tmp_path, "owner/single")["owner/single"] == whole(hub, "single")
+    finally:
+        hub.may_list.set()
