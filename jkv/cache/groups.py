@@ -87,7 +87,7 @@ class Grouping:
 
 
 def _count_arrays(sizes: dict[Retention, int]) -> int:
-    """The count that pads pages least, above all the pages that are kept for a sequence's whole length."""
+    """Within the limit on tables, the count that pads full layers least, and then windowed ones."""
 
     def cost(arrays: int) -> tuple[int, ...]:
         tables = sum(-(-size // arrays) for size in sizes.values())

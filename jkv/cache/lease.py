@@ -11,7 +11,7 @@ class Lease:
 
     tokens: list[int]  # the sequence's own list, which grows
     salt: bytes
-    lookback: int = 1  # a window is kept for a query this far back, since a fork computes a token again
+    lookback: int = 1  # windows are kept for a query this far back: a token for a fork, a page for a pin
     hashes: list[bytes] = field(default_factory=list)  # by column, of all tokens up to the column's end
     row: int | None = None  # in the page tables
     pages: list[list[int]] = field(default_factory=list)  # by group and column; GONE behind a window

@@ -67,6 +67,9 @@ class CacheManager:
         for (group, column), page in hit.on_device.items():
             self.pool.share(page)
             self._assign(lease, group, column, page)
+            # The window soon lets go of it, but without it the other groups' pages serve no further hit.
+            if self.grouping.groups[group].retention.window:
+                self.pool.spare_once(page)
         restored = {}
         for group, column in hit.elsewhere:
             restored[group, column] = page = self.pool.allocate(self._widths[group])

@@ -19,7 +19,7 @@ class Offload(NamedTuple):
 
 
 class Restore(NamedTuple):
-    """Writes plane i of `data` to block `blocks[i]` of the pool's next array, unless that block is -1."""
+    """Writes plane i of `data` to block `blocks[i]` of array `i % arrays`, unless that block is -1."""
 
     blocks: list[int]
     data: np.ndarray

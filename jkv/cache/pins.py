@@ -25,9 +25,10 @@ class Pins:
 
     def check(self, tokens: int) -> None:
         """Refuses at once a prefix that could never be pinned."""
-        whole = tokens - tokens % self._cache.page_size
-        groups = self._cache.grouping.groups
-        blocks = sum(len(group.tables) * len(group.retention.live_columns(whole)) for group in groups)
+        size, blocks = self._cache.page_size, 0
+        for retention, _, tables in self._cache.grouping.groups:
+            passed = retention.first_live(tokens - size) - retention.sink_pages  # it looks back a page
+            blocks += len(tables) * (tokens // size - passed)
         if blocks > self._limit:
             raise InvalidRequest(
                 f"this prefix takes {self._to_pages(blocks)} pages; pins may hold "

@@ -21,6 +21,7 @@ class PagePool:
         # A stack, so that a CPU keeps touching the same memory.
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()
+        self._spared: set[int] = set()
         self._on_evict = on_evict
 
     @property
@@ -35,6 +36,10 @@ class PagePool:
         """Makes a page of free blocks, evicting the least recently used pages. They must be `available`."""
         while len(self._free) < blocks:
             oldest = next(iter(self._cached))
+            if oldest in self._spared:
+                self._spared.remove(oldest)
+                self._cached.move_to_end(oldest)
+                continue
             self._on_evict(oldest, self._keys[oldest])
             self.forget(oldest)
         taken = [self._free.pop() for _ in range(blocks)]
@@ -49,6 +54,10 @@ class PagePool:
             self.available -= size
         self.refs[page] += 1
         self.held += size
+
+    def spare_once(self, page: int) -> None:
+        """When its turn to be evicted comes, the page goes to the back of the line instead."""
+        self._spared.add(page)
 
     def release(self, page: int, keep: bool = True) -> None:
         """Without `keep`, a page that nobody else holds is not cached."""
@@ -71,6 +80,7 @@ class PagePool:
 
     def forget(self, page: int) -> None:
         """Takes a page out of the index, and frees it if it is not in use."""
+        self._spared.discard(page)
         if page in self._keys:
             del self.index[self._keys.pop(page)]
         if not self.refs[page]:

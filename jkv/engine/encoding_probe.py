@@ -1,6 +1,6 @@
 """Notices any change to the arithmetic that turns keys and values into stored codes.
 
-A stored page only means something to code that rotates, conditions and rounds as its writer did. So that
+A stored page only means something to code that rotates, transforms and rounds as its writer did. So that
 code runs here on fixed numbers, and a result that differs from the first release's enters the pages' keys.
 """
 
@@ -36,7 +36,7 @@ def encoding_changes(quantized: bool) -> list[tuple[str, list[str]]]:
 
 
 def _stages(quantized: bool) -> dict[str, jax.Array]:
-    # Channels of unlike size and mean, so that every safeguard of the conditioning takes part.
+    # Channels of unlike size and mean, so that every safeguard in `key_basis` takes part.
     keys, queries = ((_fixed(_SHAPE, seed) + 0.5) * np.geomspace(0.1, 10, 8, dtype="f4") for seed in (1, 2))
     few = jax.numpy.asarray(keys[:4])
     stages = {"rotation": _ROPE.rotate(few, jax.numpy.arange(4))}

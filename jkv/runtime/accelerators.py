@@ -56,6 +56,12 @@ def find_accelerator(platforms: str | None, root: Path = Path("/")) -> Accelerat
     return None
 
 
+def gpu_share() -> float:
+    """How much of a GPU's memory JAX takes: what the user has set, or else nearly all."""
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return float(next(filter(None, map(os.environ.get, names)), GPU_SHARE))
+
+
 def _install(extra: str) -> str:
     return f"run `pip install '.[{extra}]'` in jkv's checkout"
 
@@ -70,9 +76,3 @@ def _read(file: Path) -> str:
 if __name__ == "__main__":
     found = find_accelerator(os.environ.get("JAX_PLATFORMS"))
     print((found and found.extra) or "")
-
-
-def gpu_share() -> float:
-    """How much of a GPU's memory JAX takes: what the user has set, or else nearly all."""
-    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    return float(next(filter(None, map(os.environ.get, names)), GPU_SHARE))

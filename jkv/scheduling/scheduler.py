@@ -1,4 +1,7 @@
-"""The one owner of sequences: `schedule` decides what a step computes, and `commit` applies its results."""
+"""The one owner of sequences: `schedule` decides what a step computes, and `commit` applies its results.
+
+With speculation, `take_drafts` completes a plan between the two.
+"""
 
 import bisect
 import itertools
@@ -157,7 +160,7 @@ class Scheduler:
         wanted = min(seq.length - seq.lease.computed, budget)
         if self._sparse:
             wanted = min(wanted, self._sparse.most_tokens(seq.lease, seq.length))
-        # Such a chunk takes more pages than it will keep, so it should leave those that decodes need.
+        # A sparse or windowed chunk takes more pages than it will keep, so it leaves some for the decodes.
         spare = (
             len(self.running) - 1
             if wanted > 1 and (self._sparse or self.cache.passes_a_window(seq.length))

@@ -18,7 +18,7 @@ class Status(enum.Enum):
     WAITING = enum.auto()  # in the queue, with no pages
     RUNNING = enum.auto()
     PAUSED = enum.auto()  # keeps its pages, but sits out until the host has acted on its last step
-    SUSPENDED = enum.auto()  # was preempted while paused, so it joins the queue when the pause ends
+    SUSPENDED = enum.auto()  # has no pages and is not in the queue: it is new, or lost its pages while paused
     FINISHED = enum.auto()
 
 

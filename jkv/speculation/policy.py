@@ -119,7 +119,7 @@ class Speculator:
         )
 
     def _setup_pays(self, seq: Sequence, saving: float) -> bool:
-        """An answer may end early, so it is expected to go on only for as long again."""
+        """Whether drafts will repay the set-up. An answer may end early, so assume that it only doubles."""
         if not (seconds := self.proposer.setup_seconds(seq)):
             return True
         made = len(seq.tokens) - len(seq.parent.request.prompt)

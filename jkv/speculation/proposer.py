@@ -29,7 +29,10 @@ class Proposer(Protocol):
         """The time to draft one token for each of this many sequences."""
 
     def propose(self, plan: DraftPlan) -> Callable[[float], Proposals]:
-        """Starts drafting. The function waits for the drafts, and is told when the device became free."""
+        """Starts drafting, and returns a function that waits for the drafts.
+
+        That function takes the time at which the device finished the step before.
+        """
 
     def rejected(self, seq: Sequence, count: int) -> None:
         """The target has turned down the last `count` drafts."""

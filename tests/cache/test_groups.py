@@ -99,3 +99,16 @@ def test_layers_may_differ_in_head_shape_or_read_an_earlier_cache(tmp_path, monk
         assert tokens_of(llm.generate([tokens], greedy(12))) * 2 == first
         assert llm.stats()["cached_tokens_disk"] == 128
     assert error > 1e-3 or first[0] == tiny.dense_greedy(folder, tokens, 12)
+
+
+def test_a_shared_prefix_outlives_the_pages_that_its_users_windows_give_back(harness, gemma):
+    h = harness(gemma, num_pages=24, max_num_seqs=2, max_num_batched_tokens=16)
+    ids = [h.add(prompt_of(160) + prompt_of(5, seed), 160) for seed in range(6)]
+    h.drain()
+    assert [h.cached(request) for request in ids] == [0] + [160] * 5
+
+
+def test_a_pin_that_its_windows_make_too_large_is_refused_at_once(harness, gemma):
+    h = harness(gemma, num_pages=13)
+    with pytest.raises(jkv.InvalidRequest, match="25% of the pool"):
+        h.add(prompt_of(112), 0, pin=True)

@@ -83,7 +83,7 @@ def test_random_traffic_gives_the_oracles_tokens_and_leaks_nothing(tmp_path, mon
                 try:
                     h.add(prompt[: rng.choice([20, 40])], 0, pin=True)
                 except InvalidRequest:
-                    assert options["num_pages"] < 8
+                    assert options["num_pages"] <= 8  # two columns are more than a quarter of such a pool
             else:
                 h.step()
         h.drain()
