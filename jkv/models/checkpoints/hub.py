@@ -130,8 +130,11 @@ def _download(repo: str, revision: str, weights: bool) -> Path:
     commit = str(info.sha)
     try:
         listed = _list(repo, commit)
-    except (HfHubHTTPError, LocalEntryNotFoundError):
-        if not info.siblings:
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if not (
+            isinstance(refusal, HfHubHTTPError) and refusal.response.status_code == 404 and info.siblings
+        ):
             raise
         listed = [file.rfilename for file in info.siblings]  # some mirrors serve only this list
 
