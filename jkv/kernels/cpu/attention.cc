@@ -47,10 +47,11 @@ struct Block {
   Word seen[kBlockStrips][kTaskRows];
 };
 
-// A task's running softmax, with an entry for each row, and its room for one block.
+// A task's room for one block, and its running softmax, with an entry for each row.
 struct Rows {
-  float *queries, *sums, *totals, *peaks, *scores;
+  float* scores;
   Word* copies;
+  float *queries, *sums, *totals, *peaks;
 };
 
 void scale(const float* from, float factor, int size, float* to) {
@@ -201,16 +202,15 @@ struct Attention {
               value_dim = pool.value_dim;
     thread_local Scratch scratch;
     const long per_row = 2 * width + kPanel + 1;
-    float* scores = scratch.get<float>(kTileRows * kBlockKeys + kBlockStrips * value_words + rows * per_row);
-    float* q = scores + kTileRows * kBlockKeys + kBlockStrips * value_words;
-    float *sums = q + rows * width, *totals = sums + rows * width, *peaks = totals + rows * kPanel;
-    const Rows state = {q, sums, totals, peaks, scores, reinterpret_cast<Word*>(scores + kTileRows * kBlockKeys)};
+    float* room = scratch.get<float>(kTileRows * kBlockKeys + kBlockStrips * value_words + rows * per_row);
+    auto take = [&](long count) { return std::exchange(room, room + count); };
+    const Rows state = {take(kTileRows * kBlockKeys), reinterpret_cast<Word*>(take(kBlockStrips * value_words)),
+                        take(rows * width), take(rows * width), take(rows * kPanel), take(rows)};
 
-    memset(q, 0, rows * per_row * sizeof(float));
+    memset(state.queries, 0, rows * per_row * sizeof(float));
     for (int row = 0; row < rows; row++) {
-      const float* from = queries + index(task, row) * dim;
-      scale(from, scoring.scale, dim, q + row * width);
-      peaks[row] = -kInfinity;
+      scale(queries + index(task, row) * dim, scoring.scale, dim, state.queries + row * width);
+      state.peaks[row] = -kInfinity;
     }
 
     Block blocks[2];
@@ -233,12 +233,12 @@ struct Attention {
 
     for (int row = 0; row < rows; row++) {
       float* to = task.partial ? task.partial + row * (value_dim + 1) : out + index(task, row) * value_dim;
-      const float total = sum(load(totals + row * kPanel)), inverse = total == 0 ? 0 : 1 / total;
+      const float total = sum(load(state.totals + row * kPanel)), inverse = total == 0 ? 0 : 1 / total;
       if (pool.latent)
-        for (int c = 0; c < value_dim; c++) to[c] = sums[row * width + places[c]] * inverse;
+        for (int c = 0; c < value_dim; c++) to[c] = state.sums[row * width + places[c]] * inverse;
       else
-        scale(sums + row * width, inverse, dim, to);
-      (task.partial ? to[value_dim] : lse[index(task, row)]) = peaks[row] * kLn2 + __builtin_logf(total);
+        scale(state.sums + row * width, inverse, dim, to);
+      (task.partial ? to[value_dim] : lse[index(task, row)]) = state.peaks[row] * kLn2 + __builtin_logf(total);
     }
   }
 
@@ -294,7 +294,8 @@ void attend(Call call) {
           const long position = kv_len[s] - (start(s + 1) - token);
           const long begin = scoring.begin(position) / pool.page_size * pool.page_size;
           const long end = lesser(scoring.end(position + tokens - 1), table.dim(1) * pool.page_size);
-          visit(Task{pages, head, lesser<int>(most, pool.kv_heads - head), token, tokens, position, begin, greater(begin, end), 1, nullptr});
+          const int together = lesser<int>(most, pool.kv_heads - head);
+          visit(Task{pages, head, together, token, tokens, position, begin, greater(begin, end), 1, nullptr});
         }
     }
   };

@@ -35,7 +35,6 @@ inline float to_pairs<kBfloat16>(const float* x, long inputs, Word* pairs) {
 template <Format F>
 float to_bytes(const float* x, long inputs, Word* words) {
   constexpr int Size = ByteBlock::kInputs;
-  typedef int8_t Codes __attribute__((vector_size(kLanes)));
   for (auto* block = reinterpret_cast<ByteBlock*>(words); inputs; inputs -= Size, x += Size, block++) {
     Floats peak = {}, totals = {};
     UNROLLED (int i = 0; i < Size; i += kLanes) peak = greater(peak, magnitude(load(x + i)));
@@ -43,7 +42,7 @@ float to_bytes(const float* x, long inputs, Word* words) {
     UNROLLED (int i = 0; i < Size; i += kLanes) {
       const Floats v = load(x + i), rounded = (F == kInt4 ? evens_first(v, kEachLane) : v) * inverse + kRounder;
       totals += rounded - kRounder;
-      store(block->codes + i, __builtin_convertvector((Ints)rounded, Codes));
+      store_low_bytes(block->codes + i, (Words)rounded);
     }
     const float total = sum(totals);
     const Word start = total == total ? int(total) * -byte_offset(F) : 0;

@@ -146,6 +146,21 @@ INLINE Words top_byte(Words words, int i) {
 #endif
 }
 
+// Stores the low byte of each word. Left to itself, GCC moves them one at a time.
+INLINE void store_low_bytes(int8_t* to, Words words) {
+#if defined(__AVX512BW__)
+  typedef int8_t Codes __attribute__((vector_size(kLanes)));
+  Codes codes;
+  asm("vpmovdb %1, %0" : "=v"(codes) : "v"(words));
+  store(to, codes);
+#elif defined(__AVX2__)
+  asm("vpshufb %2, %1, %0" : "=v"(words) : "v"(words), "v"(Words{} + 0x0c080400));
+  store(to, words[0]), store(to + 4, words[4]);
+#else
+  UNROLLED (int lane = 0; lane < kLanes; lane++) to[lane] = words[lane];
+#endif
+}
+
 // Replaces each byte, which must be below 16, with that entry of the table. Only integer pairs need it.
 INLINE Words look_up(const int8_t (&table)[16], Words indices) {
 #if defined(__AVX2__)

@@ -19,6 +19,13 @@ INLINE void keep_in_memory(Floats (&totals)[Rows][Columns]) {
   if (Rows * Columns > kAccumulators / 4) asm volatile("" : "+m"(totals));
 }
 
+// An initializer would call memset, which costs 2% of a prefill.
+template <int Rows, int Columns>
+INLINE void clear(Floats (&totals)[Rows][Columns]) {
+  UNROLLED (int r = 0; r < Rows; r++)
+    UNROLLED (int c = 0; c < Columns; c++) totals[r][c] = Floats{};
+}
+
 template <int Rows, int Columns>
 INLINE void write_out(const Tile& tile, const Floats (&totals)[Rows][Columns]) {
   UNROLLED (int r = 0; r < Rows; r++)
@@ -85,7 +92,8 @@ APART void group_tile(const Tile& given, Groups groups) {
   auto* x = static_cast<const std::conditional_t<paired(F), Word, float>*>(tile.x);
   const Word *words = tile.segments->words, *end = words + tile.depth * kPanel;
   const char* ahead = reinterpret_cast<const char*>(tile.segments->ahead);
-  Floats totals[Rows][Columns] = {};
+  Floats totals[Rows][Columns];
+  clear(totals);
   for (long group = 0; words < end; group++) {
     std::conditional_t<paired(F) && scaled(F), Ints, Floats> sums[Rows][Columns] = {};
     for (const Word* group_end = words + groups.depth * kPanel; words < group_end; words += kPanel) {
@@ -119,7 +127,8 @@ APART void byte_tile(const Tile& given, Groups groups) {
   auto* x = static_cast<const Word*>(tile.x);
   const Word *words = tile.segments->words, *end = words + tile.depth * kPanel;
   const char* ahead = reinterpret_cast<const char*>(tile.segments->ahead);
-  Floats totals[Rows][Columns] = {};
+  Floats totals[Rows][Columns];
+  clear(totals);
   for (long group = 0; words < end; group++)
     for (const Word* group_end = words + groups.depth * kPanel; words < group_end;) {
       auto block = [&, first = x](int r) ALWAYS { return reinterpret_cast<const ByteBlock*>(first + r * tile.x_stride); };

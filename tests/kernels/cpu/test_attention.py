@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jkv.kernels.cpu import CpuAttention
+from jkv.kernels.cpu.library import thread_count
 from pallas_kernels.attention.interface import Ragged, Scoring
 from pallas_kernels.formats import FORMATS
 from tests.kernel_cases import SCORINGS, check_attention, make_heads, random_case, with_nan_sequence
@@ -50,7 +51,9 @@ def test_awkward_shapes(shape):
 
 
 @pytest.mark.parametrize("page_format", ["bfloat16", "int4"])
-@pytest.mark.parametrize("lengths", [[(1, 2100), (3, 2050)], [(1, 150), (4, 21), (20, 40)] * 6])
+@pytest.mark.parametrize(
+    "lengths", [[(1, 2100), (3, 2050)], [(1, 150), (4, 21), (20, 40)] * 3 * thread_count()]
+)
 def test_with_plenty_of_work_a_task_reads_several_heads(page_format, lengths):
     """Five heads go together in a decode, and as three and two with four queries."""
     heads = make_heads(kv_heads=5, group=4, dim=16, page_size=32, page_format=page_format)
