@@ -80,8 +80,10 @@ def compare(sides: dict[str, TimedEngine], work: list[tuple[str, list, int]]) ->
     rng, runs = np.random.default_rng(0), defaultdict(list)
     for kind, batch, tokens in work:
         before = {name: counts(side) for name, side in sides.items()}
-        for prompt, side in itertools.product(batch, sides.values()):
-            side.engine.add(Request(next(_ids), encoder.tokenize(prompt, True), params, tokens, stops))
+        for prompt, side in itertools.product(
+            [encoder.tokenize(each, True) for each in batch], sides.values()
+        ):
+            side.engine.add(Request(next(_ids), prompt, params, tokens, stops))
         finish(sides.values())
         for name, side in sides.items():
             runs[kind, name].append(counts(side) - before[name])

@@ -36,19 +36,17 @@ class Speculator:
 
     def plan(self, decodes: list[Segment], tokens: int, room: int) -> DraftPlan | None:
         if self._fixed:
-            lengths = _always(self._most)
-        elif not self._times:
+            return self._reserve(decodes, _always(self._most), room)
+        if not self._times:
             return None
-        else:
-            lengths, room, saving = self._best_lengths(len(decodes), tokens, room)
-            stake = _SETUP_SHARE * float(self._times.estimate(tokens)) / tokens
-            saving = min(saving, stake)
-            paying = [each for each in decodes if self._setup_pays(each.seq, saving)] if saving > 0 else []
-            if not paying:
-                cheap = [each for each in decodes[:2] if self._setup_pays(each.seq, stake)]
-                return self._probe(cheap, tokens, room) if cheap else None
-            decodes = paying
-        return self._reserve(decodes, lengths, room)
+        plain = float(self._times.estimate(tokens))
+        lengths, room, per_token = self._best_lengths(len(decodes), tokens, room)
+        stake = _SETUP_SHARE * plain / tokens
+        saving = min(plain / tokens - per_token, stake)
+        if saving > 0 and (paying := [each for each in decodes if self._setup_pays(each.seq, saving)]):
+            return self._reserve(paying, lengths, room)
+        cheap = [each for each in decodes[:2] if self._setup_pays(each.seq, stake)]
+        return self._probe(cheap, tokens, room, plain) if cheap else None
 
     def propose(self, plan: DraftPlan) -> Callable[[float], Proposals]:
         """See `Proposer.propose`."""
@@ -89,7 +87,7 @@ class Speculator:
     def _best_lengths(self, seqs: int, tokens: int, room: int) -> tuple[np.ndarray, int, float]:
         """Drafts every token whose chance is above the threshold that gives the most tokens a second.
 
-        Returns the lengths, the room that they should need, and the seconds saved for each token made.
+        Returns the lengths, the room that they should need, and the seconds for each token made.
         """
         shares = self._seen + 0.1 * self._possible
         shares /= shares.sum()
@@ -107,11 +105,7 @@ class Speculator:
         per_token[seqs * mean > np.maximum(room, seqs * mean.min())] = np.inf
         best = per_token.argmin()
         needed = int(1.25 * (seqs - 1) * mean[best]) + lengths[best].max()
-        return (
-            lengths[best],
-            min(room, int(needed)),
-            float(self._times.estimate(tokens) / tokens - per_token[best]),
-        )
+        return lengths[best], min(room, int(needed)), float(per_token[best])
 
     def _setup_pays(self, seq: Sequence, saving: float) -> bool:
         """Whether drafts will repay the set-up. An answer should reach the usual length, or else double."""
@@ -120,9 +114,9 @@ class Speculator:
         left = max(self._answer - _made(seq), _SHORTEST_ANSWER + _made(seq))
         return seconds < saving * min(seq.limit - len(seq.tokens), left)
 
-    def _probe(self, decodes: list[Segment], tokens: int, room: int) -> DraftPlan | None:
+    def _probe(self, decodes: list[Segment], tokens: int, room: int, plain: float) -> DraftPlan | None:
         """Now and then tries drafts all the same, so that the estimates follow the text and the load."""
-        depth, plain = min(2, self._most), float(self._times.estimate(tokens))
+        depth = min(2, self._most)
         seconds = float(self._times.estimate(tokens + depth * len(decodes)))
         seconds += depth * self.proposer.seconds_per_round(len(decodes))
         seconds += sum(self.proposer.setup_seconds(each.seq) for each in decodes)
