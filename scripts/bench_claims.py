@@ -59,7 +59,7 @@ def batching(args: argparse.Namespace) -> Rows:
             active -= sum(bool(event.finish_reason) for event in stepper.engine.step())
             running = stepper.engine._scheduler.running
             held += sum(seq.lease.computed for seq in running)
-            paged += 16 * sum(len(seq.lease.pages) for seq in running)
+            paged += 16 * sum(len(seq.lease.pages[0]) for seq in running)
             reserved += 1024 * len(running)
         return (
             sum(tokens for _, tokens in work) / (time.perf_counter() - start),

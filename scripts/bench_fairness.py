@@ -25,10 +25,9 @@ from typing import Any, NamedTuple
 import grpc
 
 from jkv.frontend.arguments import MAX_PRIORITY
-from jkv.options import DEFAULT_MODEL
 from jkv.protocol.limits import MAX_MESSAGE_BYTES
 from jkv.v1 import inference_pb2 as pb
-from scripts.experiments import print_table, timed
+from scripts.experiments import command_line, print_table, timed
 from tests.servers import Server, fetch, serve, wait_for
 
 MOST_SLOWDOWN, MOST_PROBE_SECONDS = 3, 0.2
@@ -204,10 +203,7 @@ def rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser = command_line(__doc__)
     parser.add_argument("--seconds", type=float, default=5, help="for each case")
     parser.add_argument("--only", nargs="+", default=[""], help="the cases whose names hold one of these")
     measured = print_table(rows(parser.parse_args()))

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import jkv
 from scripts.bench_speculation import conversations
-from scripts.compare_peers import alternate
-from scripts.experiments import Rows, command_line, run, timed
+from scripts.experiments import Rows, alternate, command_line, run, timed
 
 SETTINGS: dict[str, dict] = {
     "greedy": {"temperature": 0},

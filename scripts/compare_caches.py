@@ -16,8 +16,7 @@ from typing import Any
 import jkv
 from jkv import uptrain
 from jkv.bench import perplexity, recall
-from scripts.compare_peers import alternate
-from scripts.experiments import Rows, command_line, print_table, timed
+from scripts.experiments import Rows, alternate, command_line, print_table, timed
 
 _PAGE, _ROUNDS = 16, 9
 

@@ -21,7 +21,6 @@ import json
 import platform
 import re
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ import jax
 from jkv.bench.serving_limit import measure_limits
 from jkv.kernels.cpu import CpuLinear
 from jkv.kernels.cpu.library import thread_count
-from jkv.options import DEFAULT_MODEL
+from scripts.experiments import Sides, alternate, command_line, median_ratio
 from scripts.peers import limit, serving
 from scripts.peers.embedded import Engines
 from scripts.peers.llama_cpp import IkLlamaCpp, LlamaCpp
@@ -40,8 +39,6 @@ from scripts.peers.tuning import Peer, Setting, best_setting
 
 VERSION = 2
 OURS = "jkv", "jkv, 8-bit activations"
-Sides = dict[str, Callable[[], float]]
-"""Who runs a row: first jkv, then what it is measured against, then any others."""
 
 
 def read_report(path: Path) -> dict[str, Any]:
@@ -54,23 +51,9 @@ def read_report(path: Path) -> dict[str, Any]:
     return report
 
 
-def alternate(sides: Sides, rounds: int) -> dict[str, Any]:
-    speeds: dict[str, list[float]] = {name: [] for name in sides}
-    for index in range(rounds):
-        for name in reversed(sides) if index % 2 else sides:  # so that drift favours nobody
-            speeds[name].append(sides[name]())
-    ours, *others = speeds
-    ratios = {name: _ratio(speeds[ours], speeds[name]) for name in others}
-    return {"tokens_per_second": speeds, "ratios": ratios}
-
-
 def lead(speeds: dict[str, list[float]], ours: str) -> float:
     """Over the fastest of the sides that are not jkv."""
-    return min(_ratio(speeds[ours], speeds[name]) for name in speeds if name not in OURS)
-
-
-def _ratio(ours: list[float], theirs: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+    return min(median_ratio(speeds[ours], speeds[name]) for name in speeds if name not in OURS)
 
 
 class Comparison:
@@ -135,6 +118,9 @@ class Comparison:
             sides["transformers"] = functools.partial(self.transformers.speed, row)
         return sides
 
+    def limit(self, row: Row) -> float:
+        return limit.tokens_per_second(self.args.model, row, measure_limits())
+
     def run(self, name: str) -> dict[str, Any]:
         row, settings = ROWS[name], self.settings(name)
         result: dict[str, Any] = {"title": row.title, "target": row.target, "settings": settings}
@@ -142,16 +128,13 @@ class Comparison:
             return result
         with contextlib.ExitStack() as stack:
             stack.callback(self.engines.close)  # or a large model's engines would fill the memory
-            sides = (
-                self.servers(row, settings, stack) if row.kind == "serving" else self.embedded(row, settings)
-            )
+            if row.kind == "serving":
+                return result | alternate(self.servers(row, settings, stack), self.args.rounds)
+            # The machine's speed drifts, so its limit takes a turn in each round.
+            sides = self.embedded(row, settings) | {"limit": functools.partial(self.limit, row)}
             result |= alternate(sides, self.args.rounds)
-        if row.kind != "serving":  # The machine's speed drifts, so each row has limits of its own.
-            limits = measure_limits()
-            result["limit"] = limits | {
-                "tokens_per_second": limit.tokens_per_second(self.args.model, row, limits)
-            }
-        return result
+        del result["ratios"]["limit"]
+        return result | {"limit": result["tokens_per_second"].pop("limit")}
 
 
 def describe(result: dict[str, Any]) -> str:
@@ -162,7 +145,7 @@ def describe(result: dict[str, Any]) -> str:
         if side in OURS and set(speeds) - set(OURS):
             lines[-1] += f", {lead(speeds, side):.2f}x the fastest other"
         if "limit" in result:
-            lines[-1] += f", {speed / result['limit']['tokens_per_second']:.0%} of the limit"
+            lines[-1] += f", {median_ratio(rounds, result['limit']):.0%} of the limit"
     return "\n".join(lines + [f"  {side} had {setting}" for side, setting in result["settings"].items()])
 
 
@@ -174,8 +157,7 @@ def processor() -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser = command_line(__doc__)
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--ik-llama-cpp", type=Path, help="the folder of ik_llama.cpp's llama-batched-bench")
     parser.add_argument("--gguf", default="{}.gguf", help="the GGUF files' path, with {} for the type")

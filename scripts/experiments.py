@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
@@ -17,6 +18,8 @@ from jkv.userfiles import read_text
 
 Rows = Iterator[dict[str, Any]]
 Experiment = Callable[[argparse.Namespace], Rows]
+Sides = dict[str, Callable[[], float]]
+"""Who runs a row: first jkv, then what it is measured against, then any others."""
 
 
 def command_line(doc: str | None, model: str = DEFAULT_MODEL) -> argparse.ArgumentParser:
@@ -50,6 +53,20 @@ def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[floa
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return time.perf_counter() - start, result
+
+
+def alternate(sides: Sides, rounds: int) -> dict[str, Any]:
+    speeds: dict[str, list[float]] = {name: [] for name in sides}
+    for index in range(rounds):
+        for name in reversed(sides) if index % 2 else sides:  # so that drift favours nobody
+            speeds[name].append(sides[name]())
+    ours, *others = speeds
+    ratios = {name: median_ratio(speeds[ours], speeds[name]) for name in others}
+    return {"tokens_per_second": speeds, "ratios": ratios}
+
+
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 def text_of(file: Path | None) -> str:

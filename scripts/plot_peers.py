@@ -37,6 +37,10 @@ def draw(axes: Axes, names: list[str], rows: dict[str, Any]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def _has_a_peer(name: str, row: dict[str, Any]) -> bool:
+    return ROWS[name].against is None and any(side not in OURS for side in row.get("ratios", ()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("reports", type=Path, nargs="+", help="reports on one model are joined")
@@ -45,7 +49,7 @@ def main() -> None:
 
     models: dict[str, dict[str, Any]] = {}
     for report in map(read_report, args.reports):
-        rows = {name: row for name, row in report["rows"].items() if row["settings"] and "ratios" in row}
+        rows = {name: row for name, row in report["rows"].items() if _has_a_peer(name, row)}
         models.setdefault(f"{Path(report['model']).name}, {report['threads']} CPU threads", {}).update(rows)
     names = [name for name in ROWS if any(name in rows for rows in models.values())]
 

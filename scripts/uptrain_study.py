@@ -1,6 +1,6 @@
 """Sweeps conversion method, KV heads, training budget and seed, then writes a table and plots.
 
-    python scripts/uptrain_study.py configs/uptrain/study-scratch.toml OUT --text FILE
+    python -m scripts.uptrain_study configs/uptrain/study-scratch.toml OUT --text FILE
 
 Each result is saved as it arrives, and the same command resumes. The documented studies read the WikiText-2
 validation split (Salesforce/wikitext on the Hugging Face hub). Without --text, the script reads Python's own
@@ -22,7 +22,6 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
-from uptrain_report import shape_of, write_plots, write_table
 
 import jkv
 from jkv.models.checkpoints.checkpoint import Checkpoint
@@ -38,6 +37,7 @@ from jkv.uptrain.corpus import Corpus
 from jkv.uptrain.evaluation import host_params, read_tokens, split_windows, window_perplexity
 from jkv.uptrain.heads import merge_heads, with_kv_heads
 from jkv.userfiles import read_text, read_toml
+from scripts.uptrain_report import shape_of, write_plots, write_table
 
 VERSION = 1
 

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from scripts.compare_peers import alternate, lead, read_report
+from scripts.compare_peers import lead, read_report
+from scripts.experiments import alternate
 from scripts.peers import limit, tuning
 from scripts.peers.llama_cpp import LlamaCpp
 from scripts.peers.rows import ROWS

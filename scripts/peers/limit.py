@@ -13,7 +13,7 @@ from scripts.peers.rows import Row
 def tokens_per_second(model: str, row: Row, limits: Limits) -> float:
     config = model_config(model)
     options = resolve(jkv.EngineOptions(**row.options), config, "cpu")
-    program, head = Program(config, options, jax.devices()[:1]), 2 * config.vocab_size * config.hidden_size
+    program, head = Program(config, options, jax.devices()[:1]), bounds.head_operations(config)
     if row.kind == "prefill":
         tokens, read = row.context, bounds.decode_bytes(program, 1, 1)
         computed = tokens * bounds.prefill_operations(program, row.context) + head

@@ -35,8 +35,7 @@ num_attention_heads = 2
 
 @pytest.fixture
 def study(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    module = importlib.import_module("uptrain_study")
+    module = importlib.import_module("scripts.uptrain_study")
     train = module.train
     monkeypatch.setattr(module, "train", lambda config: train(config, devices=jax.devices()[:1]))
     return module
@@ -66,7 +65,7 @@ def test_a_study_sweeps_resumes_and_reports(study, tmp_path, capsys, monkeypatch
     with pytest.raises(InvalidConfig, match="another context"):
         run([0], config=CONFIG.replace("context = 16", "context = 8"))
     pytest.importorskip("matplotlib")
-    importlib.import_module("uptrain_report").write_plots(results, tmp_path)
+    importlib.import_module("scripts.uptrain_report").write_plots(results, tmp_path)
     assert {file.name for file in tmp_path.glob("*.png")} == {"quality-cache.png", "quality-speed.png"}
 
 
