@@ -24,7 +24,6 @@ class EngineInfo:
     vocab_size: int  # ids below this are valid: the tokenizer and the embedding table both have them
     eos_token_ids: tuple[int, ...]
     max_model_len: int  # prompt plus output; already capped at what the pool can hold
-    max_beam_width: int
     device: str
     kernels: dict[str, str]
     options: EngineOptions  # with every default filled in

@@ -35,9 +35,9 @@ class EngineOptions(Settings):
     memory_utilization: float = Field(0.9, gt=0, le=1)
     """Share of a device's memory that the engine may use."""
     max_model_len: int | None = Field(None, ge=2, le=2**24)
-    """Longest prompt plus output. Unset: the model's own limit."""
+    """Longest prompt plus output. Unset: the model's limit (more with sinks), or what the pool holds."""
     max_num_seqs: int | None = Field(None, ge=1, le=4096)
-    """Sequences that run at once. Unset: 256, or 64 on a CPU."""
+    """Sequences that run at once. Unset: 256, 64 on a CPU, 4 with sparse pages, or as many states as fit."""
     max_num_batched_tokens: int | None = Field(None, ge=1, le=2**16)
     """Tokens computed in one step. Unset: 2048, or 512 on a CPU."""
     prefix_caching: bool = True

@@ -130,3 +130,8 @@ class SamplingParams(Settings):
     def _changed(self, *names: str) -> list[str]:
         fields = type(self).model_fields
         return [n for n in names if getattr(self, n) != fields[n].get_default(call_default_factory=True)]
+
+
+def output_count(params: SamplingParams) -> int:
+    """The samples or beams that answer one prompt."""
+    return max(params.n, params.beam_width)

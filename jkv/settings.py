@@ -26,7 +26,7 @@ class Settings(pydantic.BaseModel):
                 causes.append(f"the valid names are {', '.join(type(self).model_fields)}")
             raise self._error("; ".join(causes)) from None
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
         return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
 

@@ -1,1 +1,1 @@
-"""jkv's device kernels, each beside its plain JAX reference. Internal: this is no public API."""
+"""jkv's device kernels, most beside their plain JAX references. Internal: this is no public API."""

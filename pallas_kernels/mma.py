@@ -71,3 +71,13 @@ class Ring:
             lax.switch(later, [partial(plgpu.wait_gmem_to_smem, n * self.copies) for n in range(self.stages)])
         else:
             plgpu.barrier_wait(self.landed.at[stage])
+
+
+def widen(codes: Array) -> Array:
+    """Codes as float32, by way of their bits: an A100 converts integers slowly, and fp8 not at all."""
+    if codes.dtype == jnp.int8:
+        # The last bits of 1.5 * 2**23 count in ones.
+        return lax.bitcast_convert_type(codes.astype(jnp.int32) + 0x4B400000, jnp.float32) - 1.5 * 2**23
+    # In a float16, the same exponent and mantissa stand for 1/256 of the value.
+    bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256

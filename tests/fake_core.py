@@ -22,7 +22,6 @@ import numpy as np
 from jkv.errors import GenerationError, InvalidRequest, Overloaded
 from jkv.messages import EngineInfo, Event, PromptReport
 from jkv.options import EngineOptions
-from jkv.params import MAX_BEAM_WIDTH
 from jkv.text.grammar import Grammars, Matcher, fill_masks
 from jkv.text.tokenizer import Tokenizer
 
@@ -88,7 +87,6 @@ class FakeCore:
             vocab_size=self.tokenizer.vocab_size,
             eos_token_ids=self.tokenizer.eos_token_ids,
             max_model_len=max_model_len,
-            max_beam_width=MAX_BEAM_WIDTH,
             device="fake",
             kernels=dict.fromkeys(("attention", "linear", "verification", "sampling"), "fake"),
             options=EngineOptions(**defaults | options, max_model_len=max_model_len),

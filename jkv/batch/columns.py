@@ -8,7 +8,7 @@ import pyarrow as pa
 from jkv.batch.outputs import OPTIONAL_PARTS, Outcome, outcome
 from jkv.batch.rows import Json
 from jkv.errors import InvalidConfig
-from jkv.params import SamplingParams
+from jkv.params import SamplingParams, output_count
 from jkv.tables.cells import array_of
 
 NAMES = ("generated_text", "finish_reason", "prompt_tokens", "completion_tokens", "error")
@@ -16,13 +16,18 @@ _SCORES = ("logprobs", "prompt_logprobs")
 
 
 class AnswerColumns:
-    def __init__(self, params: SamplingParams, fields: Collection[str]) -> None:
-        """`fields` are the columns that requests are made from. With the defaults, they decide the types."""
+    def __init__(
+        self, params: SamplingParams, fields: Collection[str], samples: int = 1, parts: Collection[str] = ()
+    ) -> None:
+        """`fields` are the columns that requests are made from. With the defaults, they decide the types.
+
+        `samples` and `parts` are what answers turned out to hold: the most outputs, and the optional parts.
+        """
         for name in _SCORES:
             if getattr(params, name) is not None or name in fields:
                 raise InvalidConfig(f"a table has no column for {name}; `jkv batch` writes them to JSONL")
-        self.several = params.n > 1 or params.beam_width > 1 or "n" in fields or "beam_width" in fields
-        self.parts = {"tool_calls"} if "tools" in fields else set()
+        self.several = max(samples, output_count(params)) > 1 or "n" in fields or "beam_width" in fields
+        self.parts = {*parts, "tool_calls"} if "tools" in fields else set(parts)
 
     @property
     def fields(self) -> list[pa.Field]:

@@ -31,7 +31,10 @@ _SETTINGS = {
 
 
 class Journal:
-    """Call `check_model` and `resume`, in either order, before `append`. Until then it changes no file."""
+    """Call `check_model` and `resume`, in either order, before `append`.
+
+    The constructor takes the lock, and completes a change of input that was interrupted.
+    """
 
     def __init__(self, index: Index, to: Destination, settings: Json, *, changed_input: bool = False) -> None:
         """`settings` has those keys of `_SETTINGS` that are set."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jkv.batch.requests import RowRequest
 from jkv.batch.rows import Json, Row
 from jkv.errors import Error
-from jkv.protocol import openai_replies
+from jkv.protocol.openai_replies import ReplyWriter
 from jkv.protocol.statuses import status_of
 from jkv.results import Output, Result
 
@@ -54,9 +54,7 @@ def answer(
     cut = sum(result.truncated_tokens for result in results)
     truncation = {"truncated_tokens": cut} if cut else {}
     if request.call:
-        body = openai_replies.response(
-            request.call, results, model=model, token_bytes=bytes_by_token.__getitem__
-        )
+        body = ReplyWriter(request.call, model=model, token_bytes=bytes_by_token.__getitem__).whole(results)
         response = {"status_code": 200, "request_id": request.call.id, "body": body}
         return _head(row) | {"response": response, "error": None} | truncation
     [result] = results

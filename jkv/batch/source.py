@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import pyarrow as pa
 
@@ -56,10 +56,8 @@ class Source:
         whole = self._table.schema()
         names = self._reader.in_tables(whole.names)
         carried = pa.schema([field for field in whole if field.name in names])
-        answers = self._answer_columns()
         # No column showed whether the model reasons, or what the body of a row in OpenAI's format asks for.
-        answers.several |= journal.tally.most_samples > 1
-        answers.parts |= journal.tally.parts.difference(names)
+        answers = self._answer_columns(journal.tally.most_samples, journal.tally.parts.difference(names))
         for name in sorted(journal.tally.parts.intersection(names)):
             log.warning("the input has a column %r, so the model's is only in %s", name, self._to.record)
         schema = pa.schema([*carried, *answers.fields], self._table.pandas_metadata(carried) or None)
@@ -87,8 +85,8 @@ class Source:
                 self._columns |= dict.fromkeys(record.value)
             yield self._reader.read(record, carry=carry), record.text
 
-    def _answer_columns(self) -> AnswerColumns:
-        return AnswerColumns(self._params, () if self._reader.template else self._columns)
+    def _answer_columns(self, samples: int = 1, parts: Collection[str] = ()) -> AnswerColumns:
+        return AnswerColumns(self._params, () if self._reader.template else self._columns, samples, parts)
 
     def _refuse_clashes(self) -> None:
         table, reader = self._table.name, self._reader

@@ -62,8 +62,8 @@ def _timer(work: TimedCall, uncached: int, seconds: float) -> Callable[[], float
 
 
 def time_work(works: Iterable[TimedCall], uncached: int, seconds: float) -> Iterator[Row]:
-    """A row for each work. One that fails its check or its compiler has an `error` in place of a time."""
-    order = random.Random(0)  # so that no work always follows the same one
+    """A row for each call. One that fails its check or its compiler has an `error` in place of a time."""
+    order = random.Random(0)  # so that no call always follows the same one
     for _, group in itertools.groupby(works, lambda work: (work.op, work.shape)):
         rows, timed = [], []
         for work in group:

@@ -62,7 +62,7 @@ CPU_SIZES = _sizes(
 
 @dataclasses.dataclass(frozen=True)
 class TimedCall:
-    """`run(stored(), *inputs())` is timed. Works with the same op and shape are timed in alternation."""
+    """`run(stored(), *inputs())` is timed. Calls with the same op and shape are timed in alternation."""
 
     op: str
     shape: str

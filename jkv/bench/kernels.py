@@ -70,7 +70,7 @@ class KernelBench:
         }
 
     def run(self, *, as_json: bool) -> int:
-        """Prints the report. The exit status is 1 if a kernel is wrong or does not compile."""
+        """Prints the report. The exit status is 1 if a kernel fails its check."""
         report = self.measure()
         print(json.dumps(report, indent=2) if as_json else _describe(report))
         return int(any(row.get("correct") is False for row in report["rows"]))

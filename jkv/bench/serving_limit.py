@@ -16,14 +16,14 @@ _RATES = "bytes_per_second", "operations_per_second"
 
 
 def read_limits(path: Path) -> Limits:
-    """One device's limits, from a report of `jkv bench kernels --json`."""
+    """One device's limits, from a report of `jkv check` or `jkv bench kernels --json`."""
     text = read_text(path, max_chars=MAX_CONFIG_CHARS)
     try:
         limits = {rate: float(json.loads(text)["limits"][rate]) for rate in _RATES}
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         limits = {}
     if not limits or not all(value > 0 for value in limits.values()):
-        raise InvalidConfig(f"{path} is not a report of `jkv bench kernels --json`")
+        raise InvalidConfig(f"{path} is not a report of `jkv bench kernels --json` or `jkv check`")
     return limits
 
 
@@ -51,7 +51,12 @@ def model_config(model: str) -> ModelConfig:
 
 
 def share_of_limit(
-    config: ModelConfig, info: dict[str, Any], report: Report, timings: list[Timing], limits: Limits
+    config: ModelConfig,
+    info: dict[str, Any],
+    report: Report,
+    timings: list[Timing],
+    limits: Limits,
+    servers: int,
 ) -> Report:
     """The least that the run's steps had to read and compute, over what its devices could have in that time.
 
@@ -78,8 +83,8 @@ def share_of_limit(
         computed += (prompt - cached + decoded) * bounds.prefill_operations(
             program, cached + prompt + decoded
         )
-        computed += timing.output_tokens * 2 * config.vocab_size * config.hidden_size
-    engines = info["replicas"] * info["options"].get("data_parallel_size", 1)  # an older server has none
+        computed += timing.output_tokens * bounds.head_operations(config)
+    engines = servers * info["options"].get("data_parallel_size", 1)  # an older server has none
     seconds = report["seconds"] * info["options"]["tensor_parallel_size"] * engines
     return limits | {
         "bandwidth_share": read / seconds / limits["bytes_per_second"],

@@ -119,7 +119,8 @@ def _pieces(events: Iterator[dict[str, Any]]) -> Iterator[Piece]:
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
-            if text := choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+            reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+            if text := choice.get("text") or delta.get("content") or reasoning:
                 yield Piece(text, 1)
     if not usage:
         raise Error("the stream ended with no usage, so its tokens cannot be counted")

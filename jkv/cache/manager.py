@@ -73,7 +73,7 @@ class CacheManager:
         for (group, column), page in hit.on_device.items():
             self.pool.share(page)
             self._assign(lease, group, column, page)
-            # The window soon lets go of it, but without it the other groups' pages serve no further hit.
+            # A window releases it early, so it would be evicted first, and then the prefix could not hit.
             if self.grouping.groups[group].retention.window:
                 self.pool.spare_once(page)
         lease.wanted, lease.branch = dict.fromkeys(hit.wanted), hit.branch

@@ -67,7 +67,8 @@ class Snapshots:
             self._give_up(lease, position)
         last = self._page_end(lease.written)
         if self._page_size > TURN_LAG and last > before and not (due or lease.wanted) and self._prefixes:
-            # So long a page may be out of reach when the sequence ends, so each one's replaces the last.
+            # A state cannot go back over so long a page, so each page's end gets a snapshot, in place of
+            # the one before.
             if (old := self._pool.index.get(lease.latest)) is not None and not self._pool.refs[old]:
                 self._pool.forget(old)
             key = self._prefixes.snapshot_key(lease, last)

@@ -24,9 +24,9 @@ COMMANDS = {
     "plan": ("plan", "Work out a model's memory and speed limits on a device."),
     "bench": ("bench", "Measure throughput and latency."),
     "bench kernels": ("bench_kernels", "Check and time the kernels on this device."),
-    "convert": ("convert", "Convert a checkpoint to fewer KV heads."),
+    "convert": ("convert", "Convert a checkpoint to fewer KV heads, or to a latent cache."),
     "uptrain": ("uptrain", "Train a converted checkpoint."),
-    "eval": ("eval", "Measure perplexity on a text."),
+    "eval": ("eval", "Measure perplexity, divergence from a reference and recall."),
 }
 
 

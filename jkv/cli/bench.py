@@ -73,14 +73,16 @@ def run(
     async def measure(engine: AsyncLLM | AsyncClient) -> tuple[Run, Report]:
         async with engine:
             info, timed = await engine.info(), Run(JkvTarget(engine), workload)
-            info |= {"model": model or info["model"], "replicas": len(set(server or [""]))}
+            info |= {"model": model or info["model"]}
             # Before the run, so that a missing config does not cost its results.
             config = serving_limit.model_config(info["model"]) if measured else None
             report = await timed.measure(prompts)
         limit = None
         if config and measured and report["steps"] is not None:
             try:
-                limit = serving_limit.share_of_limit(config, info, report, timed.timings, measured)
+                limit = serving_limit.share_of_limit(
+                    config, info, report, timed.timings, measured, len(set(server or [""]))
+                )
             except Exception as error:  # The run's results are still worth printing.
                 log.warning("The share of the limits is left out: %s: %s", type(error).__name__, error)
         return timed, {"model": info["model"], "device": info["device"]} | report | {"limit": limit}

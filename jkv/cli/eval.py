@@ -57,10 +57,8 @@ def run(
     json
         Print the figures as JSON.
     """
-    from jkv.bench import (
-        divergence,
-        perplexity,
-    )  # These import SciPy and pyarrow, which --help does not need.
+    # These import SciPy and pyarrow, which --help does not need.
+    from jkv.bench import divergence, perplexity
     from jkv.bench import recall as facts
     from jkv.tables.documents import Documents, find_paths
 

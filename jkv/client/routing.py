@@ -38,6 +38,7 @@ class Group:
             _group.reset(token)
 
 
+# Not an argument, because calls reach the client through `generate`, whose signature is public.
 _group: ContextVar[Group | None] = ContextVar("group", default=None)
 
 

@@ -16,7 +16,7 @@ _MOST_TOKENS = 16 * _LENGTH
 
 
 def read_tokens(options: EngineOptions, tokenizer: Tokenizer, vocab: int) -> list[int]:
-    """Empty if no key is quantized."""
+    """Empty unless keys are quantized or sketched."""
     if options.kv_cache_dtype == "auto" and not options.sparse_pages:
         return []
     if file := options.kv_calibration:

@@ -15,7 +15,6 @@ from jkv.errors import Error
 from jkv.messages import EngineInfo, Event, Request
 from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.options import EngineOptions
-from jkv.params import MAX_BEAM_WIDTH
 from jkv.runtime.hosts import Hosts, Link
 from jkv.runtime.jax_setup import configure_jax
 from jkv.runtime.runner import InFlight
@@ -58,7 +57,6 @@ class Engine:
             vocab_size=vocab,
             eos_token_ids=tuple(token for token in loaded.tokenizer.eos_token_ids if token < vocab),
             max_model_len=loaded.max_len,
-            max_beam_width=MAX_BEAM_WIDTH,
             device=jax.local_devices()[0].device_kind,
             kernels=setup.kernels.describe(),
             options=loaded.options,

@@ -5,6 +5,7 @@ from typing import Any
 
 from jkv.frontend.sample import Sample
 from jkv.messages import Event, PromptReport, Request
+from jkv.params import output_count
 from jkv.results import Chunk, Output, Result
 from jkv.text.tokenizer import Tokenizer
 
@@ -18,7 +19,7 @@ class Assembler:
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
-        self.unfinished = max(request.params.n, request.params.beam_width)
+        self.unfinished = output_count(request.params)
         self.tokens = 0  # of all samples so far
         self._tokenizer = tokenizer
         # A call can have tens of thousands of samples, and the garbage collector stops everything while it

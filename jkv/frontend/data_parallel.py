@@ -14,6 +14,7 @@ from jkv.frontend.routing import choose, prefix_key
 from jkv.frontend.stats import combine_stats
 from jkv.messages import Core, EngineInfo, Event, Request
 from jkv.options import EngineOptions
+from jkv.params import output_count
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ class DataParallel:
             replica.load = sum(map(len, replica.unfinished.copy().values()))
         for request in requests:
             replica = choose(up, request.salt + prefix_key(request.prompt)) if len(up) > 1 else up[0]
-            samples = max(request.params.n, request.params.beam_width)
+            samples = output_count(request.params)
             replica.unfinished[request.id] = set(range(samples))
             replica.load += samples
             chosen.setdefault(replica, []).append(request)

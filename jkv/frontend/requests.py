@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jkv.errors import InvalidRequest
@@ -47,6 +47,8 @@ class RequestBuilder:
     ) -> Request:
         """Like `build`, but the caller must run the grammar's trial. An engine refuses an untried one."""
         check_params_and_priority(params, priority)
+        if not isinstance(owner, Hashable):
+            raise InvalidRequest(f"owner must be a string, not a {type(owner).__name__}")
         params = SamplingParams() if params is None else params
         self._check_params(params)
         token_ids, truncated_tokens, reply = self.prompts.encode(prompt, params)
@@ -134,10 +136,6 @@ class RequestBuilder:
         self.prompts.valid_ids(params.logit_bias, "logit_bias")
         if params.stop:
             self.tokenizer.require_text()
-        if params.beam_width > max(1, self.info.max_beam_width):
-            raise InvalidRequest(
-                f"beam_width is {params.beam_width}; this engine allows {self.info.max_beam_width}"
-            )
         if params.beam_width > 1 and self.info.options.sparse_pages:
             raise InvalidRequest("beam_width cannot be combined with sparse_pages")
         if params.beam_width > 1 and params.max_tokens == 0:

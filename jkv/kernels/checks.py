@@ -172,6 +172,7 @@ class Usage(NamedTuple):
 class Check(NamedTuple):
     run: Callable[[Any, Usage], None]  # raises if the kernel is wrong
     varies_with: Literal["pages", "weights"] | None = None  # `jkv check` runs it for every format of these
+    lacks: Callable[[Any, Usage], str | None] = lambda kernel, use: None  # why it cannot serve this shape
 
 
 def _in_each_format(check: Callable[[Any, WeightFormat, Any], None]) -> Check:
@@ -183,10 +184,17 @@ def _in_each_format(check: Callable[[Any, WeightFormat, Any], None]) -> Check:
 
 
 CHECKS = {
-    "attention": Check(lambda kernel, use: check_attention(kernel, use.attention, use.dtype), "pages"),
+    "attention": Check(
+        lambda kernel, use: check_attention(kernel, use.attention, use.dtype),
+        "pages",
+        lambda kernel, use: next(filter(None, map(kernel.lacks, use.attention)), None),
+    ),
     "linear": _in_each_format(check_linear),
     "experts": _in_each_format(check_experts),
-    "recurrence": Check(lambda kernel, use: check_recurrence(kernel, use.states or _USUAL_STATES, use.dtype)),
+    "recurrence": Check(
+        lambda kernel, use: check_recurrence(kernel, use.states or _USUAL_STATES, use.dtype),
+        lacks=lambda kernel, use: kernel.lacks(use.states) if use.states else None,
+    ),
     "verify": Check(lambda kernel, use: check_verify(kernel)),
     "sampling": Check(lambda kernel, use: check_sampling(kernel)),
 }

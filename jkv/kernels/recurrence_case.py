@@ -30,7 +30,7 @@ def exact_outputs(shape: StateShape, inputs: Inputs) -> np.ndarray:
 
 
 def run_case(
-    kernel: RecurrenceKernel, shape: StateShape, dtype: Any, prompt: int = 150
+    kernel: RecurrenceKernel, shape: StateShape, dtype: Any, prompt: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each sequence's outputs, and the exact ones. All memory starts as NaN, as do some drafts."""
     rng, lag, drafts = np.random.default_rng(0), shape.lag, shape.decode_tokens - 1

@@ -90,10 +90,8 @@ def choose_kernels(
             if op == "attention":
                 kernel = _resize(kernel, first=not reasons)
             name = getattr(kernel, "name", "Pallas")
-            if op == "attention" and (lack := next(filter(None, map(kernel.lacks, uses)), None)):
-                reasons.append(f"{name} attention lacks this shape: {lack}")
-            elif op == "recurrence" and (lack := kernel.lacks(states)):
-                reasons.append(f"{name} recurrence lacks this shape: {lack}")
+            if lack := checks.CHECKS[op].lacks(kernel, usage):
+                reasons.append(f"{name} {op} lacks this shape: {lack}")
             elif check and not on_cpu and not _passes(device, op, name, kernel, usage):
                 reasons.append(f"{name} {op} failed its check")
             else:
@@ -229,7 +227,7 @@ def _resize(kernel: Any, *, first: bool) -> Any:
     items = [item for item in os.environ.get(BLOCK_SIZES, "").split(",") if item]
     if not items:
         return kernel
-    fields = [f.name for f in dataclasses.fields(kernel) if f.type in (int, int | None, "int", "int | None")]
+    fields = [f.name for f in dataclasses.fields(kernel) if f.type in (int, int | None)]
     sizes = {}
     for item in items:
         name, _, value = (part.strip() for part in item.partition("="))
@@ -242,6 +240,8 @@ def _resize(kernel: Any, *, first: bool) -> Any:
             raise InvalidConfig(
                 f"{BLOCK_SIZES}: {kernel.name} attention has no {name[:60]!r}; it has {known}"
             )
+        else:
+            logger.info("%s: %s attention has no %r", BLOCK_SIZES, kernel.name, name[:60])
     try:
         return dataclasses.replace(kernel, **sizes)
     except ValueError as error:

@@ -14,6 +14,8 @@ def why_heads_cannot_merge(config: ModelConfig) -> str | None:
     for spec in config.attention:
         if spec.sink_logits:
             return "its heads have learned sink logits"
+        if spec.gated:
+            return "its query projection also holds gates"
         if spec.value_norm:
             return "it normalizes each head's values"
         if spec.qk_norm and spec.rope and spec.rope.dim < spec.head_dim:

@@ -39,6 +39,11 @@ def prefill_operations(program: Program, context: int) -> float:
     return 2 * (products + attended) + 6 * _state_numbers(config)
 
 
+def head_operations(config: ModelConfig) -> int:
+    """For one token's logits."""
+    return 2 * config.vocab_size * (config.embed_size or config.hidden_size)
+
+
 def active_parameters(config: ModelConfig, kinds: Collection[str] | None = None) -> int:
     """All the parameters, or those of some kinds, less the experts that a token does not choose."""
     specs = (spec for spec in param_specs(config) if kinds is None or spec.kind in kinds)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from jkv.errors import InvalidRequest
+from jkv.params import output_count
 from jkv.protocol.openai_requests import Call, Json
 from jkv.results import Chunk, Output, Result, TopLogprobs
 
@@ -54,7 +54,7 @@ class _Progress:
 class ReplyWriter:
     """Writes the bodies that answer one call."""
 
-    def __init__(self, call: Call, *, model: str, token_bytes: TokenBytes | None = None) -> None:
+    def __init__(self, call: Call, *, model: str, token_bytes: TokenBytes) -> None:
         self._call, self._model, self._token_bytes = call, model, token_bytes
         self._progress: dict[int, _Progress] = {}  # of each choice that has begun
         self._echoes: dict[int, tuple[str, Json | None]] = {}  # each prompt's text and logprobs
@@ -97,16 +97,11 @@ class ReplyWriter:
         kind = chat_object if call.chat else "text_completion"
         return {"id": call.id, "object": kind, "created": call.created, "model": self._model}
 
-    def _bytes_of(self, token: int) -> bytes:
-        if self._token_bytes is None:
-            raise InvalidRequest("logprobs, and echo of token ids, need the model's tokenizer")
-        return self._token_bytes(token)
-
     def _choice(
         self, i: int, output: Output | Chunk, prompt: list[int], result: Result | None, key: str
     ) -> Json:
         call = self._call
-        index = i * max(call.params.n, call.params.beam_width) + output.index
+        index = i * output_count(call.params) + output.index
         first = index not in self._progress
         progress = self._progress.setdefault(index, _Progress())
         choice: Json = {"index": index, "finish_reason": output.finish_reason, "logprobs": None}
@@ -147,7 +142,7 @@ class ReplyWriter:
         if i not in self._echoes:
             text, head = self._call.prompts[i], None
             if not isinstance(text, str):
-                text = b"".join(map(self._bytes_of, prompt)).decode(errors="replace")
+                text = b"".join(map(self._token_bytes, prompt)).decode(errors="replace")
             if result and result.prompt_logprobs is not None:
                 head = self._logprobs(prompt, result.prompt_logprobs, result.prompt_top_logprobs)
                 # Counted from the end, since the tokenizer may have put BOS or a space in front.
@@ -162,10 +157,10 @@ class ReplyWriter:
         def named(token: int, logprob: float, top: TopLogprobs | None) -> dict[str, float]:
             names: dict[str, float] = {}
             for other, value in ((top or {}) | {token: logprob}).items():
-                names.setdefault(_token_text(self._bytes_of(other)), _finite(value))
+                names.setdefault(_token_text(self._token_bytes(other)), _finite(value))
             return names
 
-        pieces = [self._bytes_of(token) for token in tokens]
+        pieces = [self._token_bytes(token) for token in tokens]
         rows = zip(tokens, logprobs, tops or [None] * len(tokens), strict=True)
         return {
             "tokens": [_token_text(piece) for piece in pieces],
@@ -188,20 +183,13 @@ class ReplyWriter:
             return piece
 
         if output.text_lengths is None:  # from a server that is older than that field
-            pieces = list(map(self._bytes_of, output.token_ids))
+            pieces = list(map(self._token_bytes, output.token_ids))
         else:
             unlisted += output.text.encode()
             pieces = list(map(take, output.text_lengths))
         tops = output.top_logprobs or [{}] * len(pieces)
         return [
-            entry(piece, logprob) | {"top_logprobs": [entry(self._bytes_of(t), v) for t, v in top.items()]}
+            entry(piece, logprob) | {"top_logprobs": [entry(self._token_bytes(t), v) for t, v in top.items()]}
             for piece, logprob, top in zip(pieces, output.logprobs or [], tops, strict=True)
             if piece
         ]
-
-
-def response(
-    call: Call, results: Sequence[Result], *, model: str, token_bytes: TokenBytes | None = None
-) -> Json:
-    """The unstreamed answer, from one result per prompt."""
-    return ReplyWriter(call, model=model, token_bytes=token_bytes).whole(results)

@@ -84,6 +84,13 @@ class BatchBuilder:
             batch.masked[:] = np.isin(rows, masked)
         return batch
 
+    def draft_sample(self, segments: list[Segment], ends: list[int], drafted: list[int]) -> c.Sample:
+        """A draft model's draws. Each follows the `drafted` tokens that it has already proposed."""
+        batch = self.sample(segments, ends)
+        batch.draft_count[: len(segments)] = drafted
+        batch.provisional[: len(segments)] = [each.provisional for each in segments]
+        return batch
+
     def scores(self, ends: dict[Segment, int]) -> Iterator[tuple[list[Segment], c.Score]]:
         """The commands for the logprobs of prompt tokens, each with the segment of every token."""
         wanted = [

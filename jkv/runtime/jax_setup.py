@@ -4,13 +4,13 @@ import contextlib
 import functools
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import compilation_cache
 
 from jkv.errors import InvalidConfig
+from jkv.folders import cache_folder
 from jkv.runtime.accelerators import GPU_SHARE, find_accelerator
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,7 @@ def configure_jax() -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
     if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(home / "jkv" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
     if (
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ
         and jax.config.jax_persistent_cache_min_compile_time_secs == _JAX_MIN_COMPILE_SECONDS

@@ -1,6 +1,5 @@
 """The programs that run the model's layers, as pure functions of one device's share of the state."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,8 +10,7 @@ from jkv.cache.tables import TableUpdates
 from jkv.models.decoder import Decoder
 from jkv.models.spec import RecurrentSpec
 from jkv.runtime import commands as c
-from jkv.runtime.key_basis import KeyBasis
-from jkv.runtime.paged_ops import Calibrating, CalibrationOps, LayerCache, PagedOps, Plane
+from jkv.runtime.paged_ops import LayerCache, PagedOps, Plane
 from jkv.runtime.recurrent_states import step_spans
 from jkv.runtime.state import Cache, DraftCounts, Setup, State
 from pallas_kernels.attention.interface import Ragged
@@ -46,7 +44,7 @@ def forward(setup: Setup, decoder: Decoder, state: State, batch: c.Forward) -> t
         )
         return plane._replace(split=split)
 
-    # A stream that can outrun training needs exact angles. Any other should round as training did.
+    # Positions beyond the trained length need exact angles. Otherwise they are rounded as in training.
     exact = setup.options.sink_tokens > 0 or buckets.max_len > setup.config.max_positions
     # Without the barrier, XLA computes the cosines again in every layer.
     angles = jax.lax.optimization_barrier([rope.angles(positions, exact) for rope in setup.ropes])
@@ -114,29 +112,6 @@ def _run_layers(
     scores = [plane.page_scores for plane in planes if plane.page_scores is not None]
     cache = cache._replace(pool=pool, sketches=[plane.sketch for plane in planes], states=states)
     return decoder.finish(x), cache, jnp.stack(scores) if scores else None
-
-
-def calibrate(setup: Setup, decoder: Decoder, state: State, text: c.Calibrate) -> tuple[State, None]:
-    ops = CalibrationOps(setup, jnp.int32(len(text.tokens)), text.positions, text.weight)
-    bases: list[Any] = list(state.cache.bases)
-    own_bases = (Calibrating(bases[own.start : own.stop]) for own in setup.planes.of_layer)
-    before = [
-        None if isinstance(each.mixer, RecurrentSpec) else next(own_bases) for each in setup.config.layers
-    ]
-    for own, layer in zip(
-        setup.planes.of_layer, filter(None, decoder(text.tokens, ops, before)[1]), strict=True
-    ):
-        bases[own.start : own.stop] = layer.bases
-    # Eigendecompositions and sorts are slow to compile, so the planes share one loop body.
-    layers = zip(setup.config.attention, setup.planes.of_layer, strict=True)
-    latents = {plane: spec.latent for spec, own in layers for plane in own}
-    for latent in dict.fromkeys(latents.values()):
-        alike = [plane for plane in latents if latents[plane] == latent]
-        stacked = jax.tree.map(lambda *each: jnp.stack(each), *(bases[plane] for plane in alike))
-        stacked = jax.lax.map(functools.partial(KeyBasis.with_maps, latent=latent), stacked)
-        for plane, each in zip(alike, zip(*stacked, strict=True), strict=True):
-            bases[plane] = KeyBasis(*each)
-    return state._replace(cache=state.cache._replace(bases=bases)), None
 
 
 def update_tables(setup: Setup, decoder: Decoder, state: State, updates: TableUpdates) -> tuple[State, None]:

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jkv.kernels.interface import Inner, Recipe, Routing
-from jkv.models.dense import DenseOps
 from jkv.models.operations import KeysAndValues
 from jkv.models.spec import AttentionSpec
-from jkv.runtime.key_basis import KeyBasis, spread, turned_anywhere
+from jkv.runtime.key_basis import KeyBasis, spread
 from jkv.runtime.key_sketch import KeySketch
 from jkv.runtime.mesh import MODEL
 from jkv.runtime.planes import scorings
@@ -166,43 +164,3 @@ class PagedOps(WeightOps):
 def _mix_values(heads: Heads, x: Array) -> Array:
     """Values in 4 bits are stored rotated, and the same rotation turns the output back. A latent is a key."""
     return spread(x) if heads.format.bits == 4 and not heads.latent else x
-
-
-class Calibrating(NamedTuple):
-    bases: list[KeyBasis]  # of the layer's planes
-    dense: Any = None  # the cache of `DenseOps`
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class CalibrationOps(WeightOps):
-    """Attends densely, and gathers the statistics from which each plane's basis is chosen."""
-
-    positions: Int[Array, " tokens"]
-    weight: Array
-
-    def recur(self, shape: StateShape, inputs: Inputs, cache: Any) -> tuple[Array, Any]:
-        return DenseOps(self.positions).recur(shape, inputs, cache)
-
-    def attend(
-        self,
-        spec: AttentionSpec,
-        q: Array,
-        kv: KeysAndValues | None,
-        cache: Calibrating,
-        sink_logits: Any = None,
-    ) -> tuple[Array, Calibrating]:
-        out, dense = DenseOps(self.positions, dtype=q.dtype).attend(spec, q, kv, cache.dense, sink_logits)
-        if kv is None:
-            return out, cache
-        setup, k = self.setup, kv[0]
-        if spec.rope:
-            q, k = (turned_anywhere(spec.rope, x, self.positions, setup.buckets.max_len) for x in (q, k))
-        if (copies := setup.shards // spec.kv_heads) > 1:
-            # Every copy of a KV head must get the same basis, or the output would depend on the mesh.
-            groups = np.arange(setup.shards).reshape(-1, copies).tolist()
-            q = jax.lax.all_gather(q, MODEL, axis=1, tiled=True, axis_index_groups=groups)
-        packing = setup.planes.packings[spec]
-        planes = zip(cache.bases, packing.queries(q), packing.keys(k), strict=True)
-        centre = spec.soft_cap is None  # a soft cap is not blind to a shift of all scores
-        return out, Calibrating([basis.mixed(q, k, self.weight, centre) for basis, q, k in planes], dense)

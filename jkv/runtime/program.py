@@ -19,6 +19,7 @@ from jkv.options import EngineOptions
 from jkv.runtime import block_programs, memory, model_step, recurrent_states
 from jkv.runtime import commands as c
 from jkv.runtime.buckets import TRANSFERS, Buckets
+from jkv.runtime.calibration import calibrate
 from jkv.runtime.compiler_options import compiler_options
 from jkv.runtime.defaults import most_drafts, state_shape
 from jkv.runtime.mesh import MODEL, make_mesh
@@ -41,7 +42,7 @@ class Handler(NamedTuple):
 
 HANDLERS: dict[type, Handler] = {
     c.Forward: Handler(model_step.forward, "all", ("cache", "tables", "hidden", "history", "draft_counts")),
-    c.Calibrate: Handler(model_step.calibrate, "all", ("cache",)),
+    c.Calibrate: Handler(calibrate, "all", ("cache",)),
     TableUpdates: Handler(model_step.update_tables, "none", ("tables",)),
     c.Sample: Handler(sampler.sample, "head", ("hidden", *SHARED)),
     c.Score: Handler(sampler.score, "head", ("hidden",)),

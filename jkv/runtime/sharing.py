@@ -6,7 +6,6 @@ depend on each query's position, and they read little of a long prefix anyway.
 
 import bisect
 import logging
-import os
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -24,7 +23,6 @@ from pallas_kernels.attention.shared import most_bundles
 
 logger = logging.getLogger(__name__)
 
-SWITCH = "JKV_SHARED_ATTENTION"
 _MOST_PREFIXES = 32
 _MOST_TABLE_ENTRIES = 2**23  # a step copies the page tables, and these fit the margin of its scratch memory
 
@@ -177,7 +175,7 @@ def costs_of(setup: Setup) -> Costs | None:
 def choose_sharing(setup: Setup, device: Any, check: bool) -> Sharing | None:
     """None where it can never pay. With `check`, an accelerator first tries the kernel on bundles."""
     costs, options, buckets = costs_of(setup), setup.options, setup.buckets
-    if not costs or os.environ.get(SWITCH) == "0" or setup.role != "target" or options.sparse_pages:
+    if not costs or setup.role != "target" or options.sparse_pages:
         return None
     if all(scorings(spec, options)[0].window for spec in setup.config.attention):
         return None

@@ -74,9 +74,8 @@ class State(NamedTuple):
     cache: Cache
     tables: PageTables
     hidden: Float[Array, "tokens hidden"]  # of the last step
-    history: Int[
-        Array, "rows max_len"
-    ]  # carries drawn and drafted tokens to the next step; penalties count it
+    # It carries drawn and drafted tokens to the next step, and penalties count it.
+    history: Int[Array, "rows max_len"]
     edits: LogitEdits
     draft_counts: DraftCounts | None
     draft_logits: Float[Array, "rows depth vocab"] | None

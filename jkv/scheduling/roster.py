@@ -48,7 +48,7 @@ class Roster:
         lease = Lease(tokens, request.salt, lookback=self.cache.page_size if parent.pin_seconds else 1)
         rank, limit = (request.priority, parent.arrival, index), len(request.prompt) + request.max_tokens
         parent.spawned += 1
-        parent.live.append(Sequence(parent, index, rank, tokens, lease, limit, guide, SUSPENDED))
+        parent.live.append(Sequence(parent, index, rank, tokens, lease, limit, guide))
         return parent.live[-1]
 
     def start(self, seq: Sequence) -> None:

@@ -51,7 +51,7 @@ class Sequence:
     lease: Lease
     limit: int  # the length at which it ends
     guide: Guide | None = None
-    status: Status = Status.WAITING
+    status: Status = Status.SUSPENDED
     in_flight: int = 0  # the most tokens that steps on the device can add: their drafts, and one draw each
     new_to_row: bool = False  # the device has yet to get its sampling options
 

@@ -17,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jkv.errors import Error, InvalidRequest
+from jkv.params import output_count
 from jkv.protocol import openai_requests as openai
 from jkv.protocol.limits import MAX_MESSAGE_BYTES
 from jkv.protocol.openai_replies import ReplyWriter
@@ -138,7 +139,7 @@ class _Completions:
         _check_model(gateway, call.model)
         visit.reply_id, reply.is_stream = f"{call.id.partition('-')[0]}-{visit.id}", call.stream
         call = dataclasses.replace(call, id=visit.reply_id)
-        async with gateway.admit(visit, len(call.prompts), max(call.params.n, call.params.beam_width)) as llm:
+        async with gateway.admit(visit, len(call.prompts), output_count(call.params)) as llm:
             writer = ReplyWriter(call, model=gateway.name, token_bytes=llm.token_bytes)
             if call.stream:
                 await self._stream(llm, visit, call, writer, reply)
@@ -201,7 +202,8 @@ async def _live(gateway: Gateway, request: Request) -> Response:
 
 
 async def _metrics(gateway: Gateway, request: Request) -> Response:
-    gateway.backend.refresh_stats()  # for the next scrape, which a gateway makes within milliseconds
+    # This scrape gets the previous stats. Kubernetes' inference router scrapes again within milliseconds.
+    gateway.backend.refresh_stats()
     return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

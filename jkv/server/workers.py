@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from jkv.errors import Error, InvalidRequest, Overloaded
+from jkv.processes import start_module
 from jkv.protocol.statuses import error_for_caller
 from jkv.server.pacing import Pacer
 
@@ -64,11 +65,10 @@ class Workers:
             while True:
                 if (process := self._idle.pop()).poll() is None:
                     return process
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+        return start_module(
+            __name__,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             process_group=0,  # Ctrl-C is for the server to handle
         )
 

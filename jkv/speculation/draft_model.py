@@ -144,9 +144,12 @@ class DraftModelProposer:
         ends = dict(zip(own, itertools.accumulate(each.count for each in own.values()), strict=True))
         if not (drawing := [target for target, each in own.items() if each.samples]):
             return []
-        batch = self._builder.sample([own[each] for each in drawing], [ends[each] for each in drawing])
-        for index, target in enumerate(drawing):
-            batch.draft_count[index], batch.provisional[index] = drafted[target], target.provisional
+        batch = self._builder.draft_sample(
+            [own[each] for each in drawing],
+            [ends[each] for each in drawing],
+            [drafted[each] for each in drawing],
+        )
+        for target in drawing:
             drafted[target] += 1
         sampled = self._device.run("draft", batch)
         jax.copy_to_host_async(sampled.outcome)

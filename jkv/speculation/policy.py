@@ -28,7 +28,7 @@ class Speculator:
         self.drafted = self.accepted = 0
         self._times, self._most, self._fixed = times, most, fixed
         self._acceptance = Acceptance(np.linspace(0.45, 0.9, CONFIDENCES + most))
-        self._answer = 0.0  # the usual length of one
+        self._usual_answer_tokens = 0.0
         self._possible = np.isin(np.arange(CONFIDENCES), proposer.confidences)
         self._seen = np.zeros(CONFIDENCES)  # how often each level of confidence has come up lately
         self._latest: dict[Sequence, tuple[int, int]] = {}  # the last confidence, and the position it was for
@@ -73,7 +73,8 @@ class Speculator:
     def release(self, seq: Sequence) -> None:
         if self._latest.pop(seq, None):
             self._acceptance.forget(1 / (len(self._latest) + 1))
-        self._answer += 0.1 * (_made(seq) - self._answer)
+        if _made(seq) and not seq.parent.search:  # scores, pins and beams are never drafted for
+            self._usual_answer_tokens += 0.1 * (_made(seq) - self._usual_answer_tokens)
         self.proposer.release(seq)
 
     def _reserve(self, decodes: list[Segment], lengths: np.ndarray, room: int) -> DraftPlan:
@@ -108,10 +109,10 @@ class Speculator:
         return lengths[best], min(room, int(needed)), float(per_token[best])
 
     def _setup_pays(self, seq: Sequence, saving: float) -> bool:
-        """Whether drafts will repay the set-up. An answer should reach the usual length, or else double."""
+        """Whether drafts repay the set-up, if the answer reaches the usual length or at least doubles."""
         if not (seconds := self.proposer.setup_seconds(seq)):
             return True
-        left = max(self._answer - _made(seq), _SHORTEST_ANSWER + _made(seq))
+        left = max(self._usual_answer_tokens - _made(seq), _SHORTEST_ANSWER + _made(seq))
         return seconds < saving * min(seq.limit - len(seq.tokens), left)
 
     def _probe(self, decodes: list[Segment], tokens: int, room: int, plain: float) -> DraftPlan | None:

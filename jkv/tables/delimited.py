@@ -45,8 +45,12 @@ def find_header(file: File, expected: Collection[str]) -> Header:
         log.warning("%s: the header is on line %d, so the lines above it are skipped", file.name, lines)
     line = head.split("\n")[lines - 1]
     padded = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-    # pandas and R write a column of row labels with no name. This is what pandas calls it.
-    return Header([name or f"Unnamed: {i}" for i, name in enumerate(names)], lines, delimiter, padded)
+    return Header(_as_names(names), lines, delimiter, padded)
+
+
+def _as_names(cells: list[str]) -> list[str]:
+    """pandas and R write a column of row labels with no name. It gets the one that pandas gives it."""
+    return [cell.strip() or f"Unnamed: {i}" for i, cell in enumerate(cells)]
 
 
 def read_csv(file: File, header: Header) -> Iterator[Line]:
@@ -66,7 +70,7 @@ def read_csv(file: File, header: Header) -> Iterator[Line]:
                     )
                 # Joined files repeat their header. In a table of one column, that may be a real cell, and an
                 # empty cell is written as "".
-                if (cells or written == [""]) if width == 1 else (cells and cells != header.names):
+                if (cells or written == [""]) if width == 1 else (cells and _as_names(cells) != header.names):
                     number += 1
                     row = {name: cell or None for name, cell in zip(header.names, written, strict=False)}
                     error = None

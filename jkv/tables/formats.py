@@ -30,7 +30,7 @@ def format_of(file: File) -> Format | None:
             raise InvalidConfig(f"{file.name} is {what}")
     with file.open_text() as text:
         head = text.read(HEAD_CHARS).lstrip("\ufeff \t\n")
-    if not head:
+    if not head.strip():
         return None
     if file.suffix == ".json" and not re.search(r"\}\s*\n\{", head):
         _refuse_a_table_in_one_object(file, head)

@@ -1,4 +1,4 @@
-"""Turns a multi-head checkpoint into a grouped-query or multi-query one: convert, train, export, measure."""
+"""Gives a checkpoint fewer KV heads or a latent cache: convert, train, export, measure."""
 
 from jkv.uptrain.config import TrainConfig
 from jkv.uptrain.conversion import Conversion, convert

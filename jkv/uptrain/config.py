@@ -142,13 +142,14 @@ class TrainConfig(Settings):
 
     def rate(self, step: int) -> float:
         """The learning rate of a step, counted from 1."""
-        return self._rate(step, least_rise=1)
+        return learning_rate(self, step, least_rise=1)
 
-    def _rate(self, step: int, least_rise: int) -> float:
-        """Runs of the first format could rise for no step at all, and then never ran at the peak."""
-        rise = max(round(self.warmup * self.steps), least_rise)
-        if step <= rise:
-            return self.learning_rate * step / rise
-        done = (step - rise) / (self.steps - rise)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1}[self.decay]
-        return self.learning_rate * (0.1 + 0.9 * left)
+
+def learning_rate(config: TrainConfig, step: int, least_rise: int) -> float:
+    """Runs of the first format could rise for no step at all, and then never ran at the peak."""
+    rise = max(round(config.warmup * config.steps), least_rise)
+    if step <= rise:
+        return config.learning_rate * step / rise
+    done = (step - rise) / (config.steps - rise)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1}[config.decay]
+    return config.learning_rate * (0.1 + 0.9 * left)

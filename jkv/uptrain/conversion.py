@@ -12,8 +12,9 @@ from typing import Any
 from pydantic import Field
 
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoints.checkpoint import Checkpoint, storage_errors, storage_path
+from jkv.models.checkpoints.checkpoint import Checkpoint
 from jkv.models.checkpoints.saving import save_checkpoint
+from jkv.models.checkpoints.storage import storage_errors, storage_path
 from jkv.models.merging import why_no_latent
 from jkv.models.spec import ModelConfig
 from jkv.params import SamplingParams
@@ -130,18 +131,23 @@ def fit_latent(
     config: ModelConfig, params: Mapping[str, Any], windows: Windows, size: int
 ) -> tuple[ModelConfig, dict[str, Any]]:
     """The last quarter of the text is held out to choose the rotary key's width, and then joins the rest."""
-    if len(windows) == 1:
-        cut = 3 * len(windows[0]) // 4
-        windows = [windows[0][:cut], windows[0][:1] + windows[0][cut:]]
-    first = 3 * len(windows) // 4
-    while first > 1 and 8 * sum(map(len, windows[first:])) < sum(map(len, windows)):
-        first -= 1  # The last window may be very short.
+    windows, first = _hold_out(windows)
     for done, statistics in enumerate(collect_for_latent(config, params, windows), 1):
         logger.info("Calibrated on window %d of %d", done, len(windows))
         if done == first:
             rotary = best_rotary(config, params, statistics, size, windows[first:])
     logger.info("Fitting a rotary key of %d and a latent of %d", rotary, size - rotary)
     return to_latent(config, params, statistics, size, rotary)
+
+
+def _hold_out(windows: Windows) -> tuple[Windows, int]:
+    """The windows, and the first one that is held out. The last may be too short to judge by alone."""
+    total = sum(map(len, windows))
+    for first in range(3 * len(windows) // 4, 0, -1):
+        if 8 * sum(map(len, windows[first:])) >= total:
+            return windows, first
+    whole, cut = windows[0], 3 * len(windows[0]) // 4
+    return [whole[:cut], whole[:1] + whole[cut:], *windows[1:]], 1
 
 
 def _check_latent(config: ModelConfig, size: int) -> None:

@@ -30,7 +30,7 @@ Windows = list[list[int]]
 
 
 def perplexity(model: str | os.PathLike[str], text: File, *, max_tokens: int = 2**16) -> float:
-    """Perplexity on the start of a text or JSONL file, in separate windows of up to 1,024 tokens."""
+    """Perplexity on the start of a text, table or folder, in separate windows of up to 1,024 tokens."""
     checkpoint = Checkpoint.open(model)
     find_devices()  # warns of an accelerator that goes unused
     tokenizer = Tokenizer(checkpoint.folder)

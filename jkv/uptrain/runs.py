@@ -18,13 +18,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jkv.errors import InvalidConfig
-from jkv.models.checkpoints.checkpoint import Checkpoint, read_config, storage_errors
-from jkv.models.checkpoints.hub import TEXT_FILES
+from jkv.models.checkpoints.checkpoint import Checkpoint
+from jkv.models.checkpoints.contents import TEXT_FILES
 from jkv.models.checkpoints.saving import save_checkpoint
+from jkv.models.checkpoints.storage import storage_errors
 from jkv.models.decoder import param_specs
-from jkv.models.families import config_to_dict
+from jkv.models.families import config_to_dict, read_config
 from jkv.models.spec import ModelConfig
-from jkv.uptrain.config import ExportDtype, TrainConfig
+from jkv.uptrain.config import ExportDtype, TrainConfig, learning_rate
 from jkv.uptrain.step import Params, State
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ _FIXED = (
     *("model", "from_scratch", "tokenizer", "data", "data_weights", "text_field", "seed"),
     *("sequence_length", "batch_size", "accumulation", "trainable", "optimizer", "teacher"),
 )
+# Settings that older runs did not store, with the values that they ran under.
 _LATER_SETTINGS = {"data_weights": None, "isolate_documents": False, "distillation_weight": 1.0}
 
 
@@ -79,7 +81,7 @@ class Run:
             yield
 
     def rate(self, config: TrainConfig, step: int) -> float:
-        return config._rate(step, least_rise=0) if self.version == 1 else config.rate(step)
+        return learning_rate(config, step, least_rise=0) if self.version == 1 else config.rate(step)
 
     def steps(self) -> list[int]:
         return sorted(self._manager.all_steps())

@@ -29,7 +29,7 @@ _ATTENTION = {"q", "k", "v", "o", "q_norm", "k_norm"}
 _ATTENTION |= {"q_down", "q_down_norm", "kv_down", "latent_norm", "kv_up", "rotary_up"}
 # The tokens whose logits a device holds at a time. Each block updates the whole head's gradient.
 _LOSS_TOKENS = {"cpu": 512, "gpu": 2048, "tpu": 2048}
-# Up to this length a TPU holds all scores and logits, as in the step that has passed its compiler.
+# Up to this length a TPU holds all scores and logits, unless `kernels` is xla.
 _TPU_DENSE_LENGTH = 2048
 
 

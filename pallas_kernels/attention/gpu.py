@@ -126,7 +126,7 @@ class MmaAttention(PlainLayout):
     workers: int | None = None
 
     name = "gpu mma"
-    # These GPUs once ran the blocked kernel. Heads are not padded, so the pages that it stored still serve.
+    # It stores the very bytes that the blocked kernel does, so each can read the other's pages on disk.
     layout_name = BlockedAttention.name
 
     def __post_init__(self) -> None:

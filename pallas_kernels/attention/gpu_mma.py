@@ -28,7 +28,7 @@ WIDEST_COPY = 256  # columns, unless the copy is cut into tiles
 
 class Scratch(NamedTuple):
     queries: Any  # only those of a wide head, whose output fills the registers
-    ring: Any  # of quantized pages, only the block in use
+    ring: Any  # bfloat16 blocks: one for each stage, or a single one if pages are quantized
     codes: Any
     scales: Any
     weights: Any  # on their way from one product to the next; then the output, on its way out
@@ -80,16 +80,6 @@ def scratch(heads: Heads, blocks: Blocks, instructions: mma.Instructions) -> Scr
         weights=swizzled((blocks.rows, blocks.keys), jnp.bfloat16, math.gcd(dim, blocks.keys, _KEYS_AT_ONCE)),
         landed=instructions.barriers(blocks.stages, units),
     )
-
-
-def widen(codes: Array) -> Array:
-    """Codes as float32, by way of their bits: an A100 converts integers slowly, and fp8 not at all."""
-    if codes.dtype == jnp.int8:
-        # The last bits of 1.5 * 2**23 count in ones.
-        return lax.bitcast_convert_type(codes.astype(jnp.int32) + 0x4B400000, jnp.float32) - 1.5 * 2**23
-    # In a float16, the same exponent and mantissa stand for 1/256 of the value.
-    bits = (lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
-    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
 def _scales_layout() -> Any:
@@ -212,7 +202,7 @@ class MmaWorker(Worker):
         def add_block(stage: Array, index: Array, sums: Sums) -> Sums:
             slot = 0 if self.heads.format.scaled else stage
             if self.heads.format.scaled:
-                self._dequantize(stage, slot, jnp.float32, widen)
+                self._dequantize(stage, slot, jnp.float32, mma.widen)
             self._clear_unseen(job, index, slot)
             return lax.fori_loop(0, self.blocks.keys // keys, partial(add_keys, slot, index), sums)
 

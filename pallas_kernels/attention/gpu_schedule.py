@@ -16,7 +16,7 @@ from pallas_kernels.attention.interface import Heads, Ragged, Scoring
 from pallas_kernels.gpu import MMA_ROWS, STRIP
 
 _FEWEST_STEPS = 2  # a shorter stretch costs more to merge than it saves
-_L2_BYTES = 24 << 20  # what every core can count on finding in the 50 MB cache
+_L2_BYTES = 24 << 20  # about half of an H100's L2 cache; other GPUs use the same
 
 
 @dataclass(frozen=True)

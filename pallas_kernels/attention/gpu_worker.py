@@ -17,7 +17,7 @@ from pallas_kernels.attention.interface import Heads, Scoring
 from pallas_kernels.gpu import STRIP, full, per_row, strip_layout
 
 LOWEST = -1e30  # a running maximum starts here, as -inf would give NaN for a row that sees nothing
-NARROW, SLAB = 256, 128  # a head that is wider than the first passes through the registers in slabs
+NARROW, SLAB = 256, 128  # a head wider than NARROW passes through the registers SLAB columns at a time
 
 
 def slab(width: int) -> int:

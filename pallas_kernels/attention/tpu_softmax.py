@@ -49,7 +49,7 @@ class Softmax:
 
     @property
     def _factor(self) -> float:
-        """What scores still lack. It goes into the exponent, where it is free."""
+        """The scale or cap that scores have yet to get. It goes into the exponent, where it is free."""
         return self.scoring.soft_cap or self.scoring.scale
 
     def reset(self) -> None:
@@ -121,9 +121,8 @@ class Softmax:
             if scoring.soft_cap:
                 scores = jnp.tanh(scores * (scoring.scale / scoring.soft_cap))
             if live is not None:
-                token = ((row.astype(jnp.float32) + 0.5) * (1 / heads.group)).astype(
-                    jnp.int32
-                )  # row // group
+                # This is row // group.
+                token = ((row.astype(jnp.float32) + 0.5) * (1 / heads.group)).astype(jnp.int32)
                 scores = jnp.where(
                     scoring.visible(_spread(token + rows.shift, tile.keys), key), scores, -jnp.inf
                 )

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import gpu, mma
-from pallas_kernels.attention.gpu_mma import widen
 from pallas_kernels.experts.tiles import Tiles
 from pallas_kernels.matmul.gpu_mma import MmaPacked
 from pallas_kernels.matmul.gpu_weights import GpuWeights
+from pallas_kernels.mma import widen
 
 _OUTPUTS = MmaPacked.panel  # of a program
 _PLAIN_DEPTH = 64  # a step's inputs, where the weights are a plain array: more would overflow an L4

@@ -51,8 +51,6 @@ class TpuWeights:
 class TpuPacked:
     interpret: bool = False
 
-    name = "tpu"
-
     def lacks(self, scheme: Scheme) -> str | None:
         return "the kernel needs groups that are multiples of 32" if (scheme.group or 0) % 32 else None
 

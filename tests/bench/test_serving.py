@@ -117,18 +117,24 @@ def test_a_stream_without_usage_is_not_guessed_at():
         list(_pieces(iter([{"choices": [{"text": "a"}]}])))
 
 
+@pytest.mark.parametrize("field", ["content", "reasoning", "reasoning_content"])
+def test_reasoning_counts_as_the_first_token(field):
+    assert next(_pieces(iter([{"choices": [{"delta": {field: "a"}}]}]))) == Piece("a", 1)
+
+
 def test_share_of_the_limit_by_hand(tiny_llama):
     config = json.loads((tiny_llama / "config.json").read_text())
     layers, table = config["num_hidden_layers"], config["vocab_size"] * 64
     matrices = layers * 64 * (2 * 64 + 2 * 32 + 3 * config["intermediate_size"])
     options = EngineOptions(dtype="float32", max_model_len=512, max_num_seqs=4, max_num_batched_tokens=16)
-    info = {"model": str(tiny_llama), "options": options.model_dump(), "replicas": 2}
+    info = {"model": str(tiny_llama), "options": options.model_dump()}
     limit = serving_limit.share_of_limit(
         serving_limit.model_config(str(tiny_llama)),
         info,
         {"steps": 101, "seconds": 3},
         [Timing(0, prompt_tokens=300, cached_tokens=100, output_tokens=101)],
         {"bytes_per_second": 10, "operations_per_second": 20},
+        servers=2,
     )
     read = 4 * (101 * (matrices + table) + sum(range(300, 400)) * layers * 2 * 32)
     computed = 2 * (300 * matrices + 101 * table) + sum(range(100, 400)) * layers * 4 * 64

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from tests.fake_core import EOS, FakeCore
 
 @pytest.fixture
 def builder(folder):
-    return RequestBuilder(dataclasses.replace(FakeCore(folder, max_model_len=64).info, max_beam_width=8))
+    return RequestBuilder(FakeCore(folder, max_model_len=64).info)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +33,7 @@ def builder(folder):
         ("a", {"stop_token_ids": [259]}, "stop_token_ids has token id 259"),
         ("a", {"logit_bias": {-1: 1}}, "logit_bias has token id -1"),
         ("a", {"logit_bias": {259: 1}}, "logit_bias has token id 259"),
-        ("a", {"beam_width": 9}, "allows 8"),
+        ("a", {"beam_width": 17}, "beam_width: .* 16"),
         ("a", {"beam_width": 2, "max_tokens": 0}, "max_tokens 0"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"top_k": -1}, "top_k"),
@@ -77,6 +75,11 @@ def test_a_full_context_can_still_be_scored(builder):
 def test_extreme_values_reach_the_engine_in_range(builder):
     params = builder.build("a", SamplingParams(top_k=10**30, seed=2**64 + 5)).params
     assert (params.top_k, params.seed) == (0, 5)
+
+
+def test_an_owner_that_the_scheduler_cannot_look_up_is_refused(builder):
+    with pytest.raises(InvalidRequest, match="owner must be a string, not a list"):
+        builder.build("a", owner=["acme"])
 
 
 def test_stop_tokens(builder):

@@ -186,6 +186,12 @@ def test_dense_attention_batches_caps_and_keeps_segments_apart():
         np.testing.assert_allclose(out[row, token, 0], shares / shares.sum() @ v[row, seen, 0], atol=1e-5)
 
 
+def test_a_random_hybrid_starts_with_every_scale_in_effect_one():
+    config, _ = build("qwen3_5_text")
+    starts = {spec.name.split(".")[-1]: array.mean() for spec, array in random_params(config)}
+    assert (starts["out_scale"], starts["q_norm"] + config.layers[0].norm.offset) == (1, 1)
+
+
 def test_a_random_model_starts_near_uniform_and_rematerializes_to_the_same_gradients():
     config, _ = build("gemma2", num_hidden_layers=1)
     params, again = ({spec.name: array for spec, array in random_params(config, seed=1)} for _ in range(2))

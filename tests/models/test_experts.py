@@ -126,6 +126,7 @@ def test_only_the_spare_tensors_that_are_published_are_skipped(tmp_path, family,
         ("gpt_oss", {}, "sink logits"),
         ("gemma4_text", {}, "normalizes each head's values"),
         ("glm4_moe", {"use_qk_norm": True}, "only in part"),
+        ("qwen3_5_text", {"layer_types": ["full_attention"], "num_hidden_layers": 1}, "holds gates"),
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name(family, overrides, reason):

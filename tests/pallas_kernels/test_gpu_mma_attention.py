@@ -8,8 +8,8 @@ import pytest
 from pallas_kernels import gpu, mma
 from pallas_kernels.attention.blocked import BlockedAttention
 from pallas_kernels.attention.gpu import MmaAttention
-from pallas_kernels.attention.gpu_mma import widen
 from pallas_kernels.attention.interface import Scoring
+from pallas_kernels.mma import widen
 from tests import hopper
 from tests.kernel_cases import check_attention, make_heads, random_case, random_lengths, with_nan_sequence
 from tests.pallas_kernels.gpu_tools import check_compiles, same_buckets

@@ -98,13 +98,11 @@ def test_a_cpu_needs_full_bundles_and_a_longer_prefix():
     assert not found(program, decodes((64, ("a", 16)))) and not found(program, decodes((5, ("a", 500))))
 
 
-def test_no_program_is_added_where_it_cannot_pay(llama, tiny_llama, monkeypatch):
+def test_no_program_is_added_where_it_cannot_pay(llama, tiny_llama):
     assert sum(bool(getattr(each, "shared", None)) for _, each in all_commands({"target": llama})) == 5
     assert not program_for(tiny_llama, "cpu").sharing
     for options in ({"window": 1024}, {"max_num_seqs": 2}, {"kernels": "xla"}, {"sparse_pages": 8}):
         assert not program_for("llama-3-8b", "v6e", **options).sharing
-    monkeypatch.setenv(sharing.SWITCH, "0")
-    assert not program_for("llama-3-8b", "v6e").sharing
 
 
 def test_other_hosts_get_the_prefixes(llama):

@@ -93,9 +93,8 @@ def test_random_traffic_gives_the_oracles_tokens_and_leaks_nothing(tmp_path, mon
     if rng.random() < 0.5:
         make_masks_late(monkeypatch, random.Random(seed))
     stems = [[rng.randrange(STOP) for _ in range(64)] for _ in range(2)]
-    for _ in range(
-        2 if "disk_cache_dir" in options else 1
-    ):  # the second run starts from the first one's files
+    # The second run starts from the first one's files.
+    for _ in range(2 if "disk_cache_dir" in options else 1):
         h = Harness(folder, monkeypatch, **options)
         for _ in range(150):
             action = rng.random()

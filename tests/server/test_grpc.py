@@ -11,6 +11,7 @@ import jkv
 from jkv.frontend.backend import ThreadBackend
 from jkv.protocol import protobuf, statuses
 from jkv.protocol.limits import MAX_MESSAGE_BYTES
+from jkv.server.rpc.utilities import _without_paths
 from jkv.v1 import inference_pb2 as pb
 from jkv.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.fake_core import FakeCore, logprob, write_tokenizer
@@ -324,3 +325,10 @@ def test_profiling_is_off_by_default(server):
     assert "--profile-dir" in failure(
         Code.INVALID_ARGUMENT, server.stub.Profile, pb.ProfileRequest(seconds=1)
     )
+
+
+def test_model_info_names_no_path_of_the_server(tmp_path):
+    options = jkv.EngineOptions(adapter=tmp_path, speculative_model="org/draft", disk_cache_dir=tmp_path)
+    shown = _without_paths(options, options.model_dump(mode="json"))
+    assert (shown["adapter"], shown["speculative_model"]) == (tmp_path.name, "org/draft")
+    assert str(tmp_path) not in str(shown)

@@ -254,7 +254,7 @@ def test_json_never_holds_an_infinity(url):
     values = {"logprobs": [float("-inf")], "top_logprobs": [{2: float("nan")}]}
     output = jkv.Output(index=0, text="", token_ids=[1], finish_reason="length", **values)
     result = jkv.Result(prompt_token_ids=[0], outputs=[output])
-    answer = openai_replies.response(
-        openai_requests.parse(url, body), [result], model="m", token_bytes=lambda i: b"%d" % i
-    )
+    answer = openai_replies.ReplyWriter(
+        openai_requests.parse(url, body), model="m", token_bytes=lambda i: b"%d" % i
+    ).whole([result])
     assert json.dumps(answer, allow_nan=False).count("-9999") >= 2

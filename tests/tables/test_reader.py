@@ -251,3 +251,14 @@ def test_json_columns_get_one_type_each(tmp_path):
 
 def test_messages_show_no_keys():
     assert without_secrets("'s3://key:se/cret@bucket/a?token=t' is bad") == "'s3://bucket/a' is bad"
+
+
+def test_the_header_of_joined_pandas_files_is_no_row(tmp_path):
+    path = save(tmp_path, "a.csv", ",text\n0,hi\n,text\n0,ho\n")
+    assert [row["text"] for row in values(path)] == ["hi", "ho"]
+
+
+def test_a_shard_of_unusual_spaces_is_empty(tmp_path):
+    save(tmp_path, "a.jsonl", JSONL)
+    save(tmp_path, "b.jsonl", "\u00a0\f\n")
+    assert values(tmp_path) == ROWS

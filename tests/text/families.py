@@ -67,9 +67,8 @@ _NINE = "{% if c.id | length != 9 %}{{ raise_exception('an id has nine character
 
 
 class Family(NamedTuple):
-    call: (
-        str | None
-    )  # the template's text for a call `c` to a function `f`, in a loop; None if it writes none
+    # The template's text for a call `c` to a function `f`, in a loop. None if it writes none.
+    call: str | None
     around: tuple[str, str] = ("", "")
     head: str = _LISTS_TOOLS
     reasoning: str = ""

@@ -13,6 +13,7 @@ from jkv.models.families import config_from_dict
 from jkv.models.families.latent import marked
 from jkv.uptrain import TrainConfig, convert, rotary_width, train
 from jkv.uptrain.calibration import collect_for_latent
+from jkv.uptrain.conversion import _hold_out
 from jkv.uptrain.evaluation import host_params, window_perplexity
 from jkv.uptrain.latent import to_latent
 from tests import tiny
@@ -149,3 +150,9 @@ def test_transformers_refuses_the_result(converted):
     assert "architectures" not in json.loads((converted / "config.json").read_text())
     with pytest.raises(ValueError, match="jkv_latent"):
         transformers.AutoModelForCausalLM.from_pretrained(converted)
+
+
+@pytest.mark.parametrize("sizes", [[1024], [1024, 1], [1024, 300], [1024, 1024, 6], [1024] * 8])
+def test_an_eighth_to_a_half_of_the_text_chooses_the_rotary_width(sizes):
+    windows, first = _hold_out([[0] * size for size in sizes])
+    assert 1 / 8 <= sum(map(len, windows[first:])) / sum(sizes) <= 0.51

@@ -56,9 +56,7 @@ def kernel_tasks(
         for op, kernel in kernels:
             label, case = _label(kernel), cases.get(CHECKS[op].varies_with)
             name = ", ".join(filter(None, [f"{op}: {label}", case]))
-            if name in seen or (op == "attention" and kernel.lacks(pages)):
-                continue
-            if op == "recurrence" and states and kernel.lacks(states):
+            if name in seen or CHECKS[op].lacks(kernel, usage):
                 continue
             seen.add(name)
             chosen = label == _label(getattr(picked, op, None))

@@ -114,7 +114,7 @@ class Speed:
         seconds, config = statistics.median(times), self._program.setup.config
         # The tokens that are computed have the same middle as a prompt of this length.
         operations = tokens * bounds.prefill_operations(self._program, 2 * length - tokens // seqs)
-        operations += seqs * 2 * config.vocab_size * config.hidden_size
+        operations += seqs * bounds.head_operations(config)
         return {
             "step_seconds": seconds,
             "every_step_seconds": [round(each, 6) for each in times],

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from typing import Any
 from jkv.bench.check import worker
 from jkv.bench.check.task import CRASHED, HUNG, NOT_RUN, PASSED, Report, may_overlap
 from jkv.errors import Error, InvalidConfig
+from jkv.processes import start_module
 
 VERSION = 1
 PLANNER = "jkv.bench.check.plan:make_plan"
@@ -39,13 +39,13 @@ class _Worker:
         # Drivers and kernels print to the file descriptors, and their last words must outlive a crash.
         self._log, self._read = tempfile.TemporaryFile(), 0  # noqa: SIM115
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", worker.__name__, str(theirs.fileno())],
+            self._process = start_module(
+                worker.__name__,
+                str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
 
     def ask(self, message: tuple, seconds: float) -> Any:

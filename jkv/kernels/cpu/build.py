@@ -16,6 +16,8 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from jkv.folders import cache_folder
+
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
@@ -32,7 +34,7 @@ class BuildError(Exception):
 def build() -> Path:
     """The library's path. Processes that ask at once wait for one of them to compile it."""
     command = compiler_command()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jkv" / "kernels"
+    cache = cache_folder() / "kernels"
     key = _key(command)
     if library := _find_whole(cache, key):
         return library
@@ -72,15 +74,17 @@ def _find_whole(cache: Path, key: str) -> Path | None:
 
 def compiler_command() -> list[str]:
     """The compiler and its flags. `CXXFLAGS` come last, so that they win."""
-    names = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
+    try:
+        chosen, flags = (shlex.split(os.environ.get(name, "")) for name in ("CXX", "CXXFLAGS"))
+    except ValueError as error:
+        raise BuildError(f"CXX or CXXFLAGS cannot be split into words: {error}") from None
+    commands = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
     native = ["-march=native"] if platform.machine() == "x86_64" else []  # every 64-bit Arm has NEON
-    for name in names:
-        program, *arguments = shlex.split(name)
+    for program, *arguments in commands:
         if path := shutil.which(program):
-            return [path, *arguments, *_FLAGS, *native, *shlex.split(os.environ.get("CXXFLAGS", ""))]
-    raise BuildError(
-        f"no C++ compiler was found (tried {', '.join(names)}); install g++ or clang, or set CXX"
-    )
+            return [path, *arguments, *_FLAGS, *native, *flags]
+    tried = ", ".join(map(shlex.join, commands))
+    raise BuildError(f"no C++ compiler was found (tried {tried}); install g++ or clang, or set CXX")
 
 
 def _compile(command: list[str], library: Path) -> None:

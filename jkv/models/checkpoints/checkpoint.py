@@ -6,7 +6,6 @@ import atexit
 import hashlib
 import json
 import os
-import re
 import reprlib
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jkv.errors import ModelError
-from jkv.models.checkpoints import hub
+from jkv.models.checkpoints import digests, hub
 from jkv.models.checkpoints.contents import (
     ADAPTER_CONFIG,
     TEXT_FILES,
@@ -30,12 +29,11 @@ from jkv.models.checkpoints.quantization import Quantization
 from jkv.models.checkpoints.storage import (
     AnyPath,
     access_advice,
-    opened,
     read_json,
     storage_errors,
     storage_path,
 )
-from jkv.models.checkpoints.tensors import READ_BYTES, list_tensors, weight_files
+from jkv.models.checkpoints.tensors import list_tensors, weight_files
 from jkv.models.families import read_config
 from jkv.models.spec import ModelConfig
 
@@ -43,7 +41,6 @@ if TYPE_CHECKING:  # These import JAX, which opening a plain checkpoint does not
     from jkv.models.checkpoints.adapters import Adapter
     from jkv.models.checkpoints.matching import Match
 
-_SAMPLES, _SAMPLE_BYTES = 64, 2**14
 # Stands for dummy weights in a fingerprint. Raise the number with any change to their values.
 _DUMMY = f"dummy 1, drawn by NumPy {np.__version__}"
 # In a wheel, then in a source tree.
@@ -184,10 +181,12 @@ class Checkpoint:
         It reads the files whole, unless they are the hub's. If not `thorough`, it reads a sample of each:
         enough to tell two trainings apart, but not to vouch for stored pages.
         """
-        files = [_DUMMY] if self.dummy else map(_sha256 if thorough else _sample_sha256, self.files)
+        files = (
+            [_DUMMY] if self.dummy else map(digests.sha256 if thorough else digests.sample_sha256, self.files)
+        )
         parts = [json.loads(self.config.source_json), self.config.num_kv_heads, *files]
         if self.adapter:
-            parts += [self.adapter.settings.values, _sha256(self.adapter.file)]
+            parts += [self.adapter.settings.values, digests.sha256(self.adapter.file)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -255,34 +254,3 @@ def _temporary_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="jkv-model-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
-
-
-def _hub_sha256(link: Path) -> str | None:
-    """The hub cache names a blob by its SHA-256, which holds unless it was written to after being linked."""
-    # One link at a time: a blob that came through Xet is itself a link, to a file named by another hash.
-    while link.is_symlink():
-        blob = link.parent / link.readlink()
-        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-            return blob.name if blob.stat().st_mtime_ns <= link.lstat().st_mtime_ns else None
-        link = blob
-    return None
-
-
-def _sha256(file: AnyPath) -> str:
-    if isinstance(file, Path) and (known := _hub_sha256(file)):
-        return known
-    digest = hashlib.sha256()
-    with opened(file) as stream:
-        while chunk := stream.read(READ_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _sample_sha256(file: AnyPath) -> str:
-    digest = hashlib.sha256()
-    with opened(file) as stream:
-        size = stream.seek(0, os.SEEK_END)
-        for part in range(_SAMPLES):
-            stream.seek(size * part // _SAMPLES)
-            digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

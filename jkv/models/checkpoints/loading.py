@@ -16,6 +16,9 @@ from jkv.models.layers.base import ParamSpec
 from jkv.models.spec import ModelConfig
 from pallas_kernels.quantized import Quantized
 
+_STD = 0.02
+_INTO_RESIDUAL = ".o", ".down", ".experts_down", ".input_down"
+
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[ParamSpec, Matrix]]:
     """Each parameter, contiguous and in its stored dtype. All names and shapes are checked first.
@@ -49,16 +52,16 @@ def _floats(param: Any) -> np.ndarray:
     return np.ascontiguousarray(param.dequantized()) if isinstance(param, Quantized) else param
 
 
-def random_params(
-    config: ModelConfig, *, seed: int = 0, std: float = 0.02
-) -> Iterator[tuple[ParamSpec, np.ndarray]]:
+def random_params(config: ModelConfig, *, seed: int = 0) -> Iterator[tuple[ParamSpec, np.ndarray]]:
     """A float32 start for training. Projections into the residual stream shrink with depth, as in GPT-2."""
     rng = np.random.default_rng(seed)
     for spec in param_specs(config):
-        if spec.name.endswith(("_norm", "_scale")):
+        if spec.name.endswith("_norm"):
             yield spec, np.full(spec.shape, 1 - config.layers[0].norm.offset, np.float32)
+        elif spec.name.endswith("_scale"):
+            yield spec, np.ones(spec.shape, np.float32)
         elif spec.name.endswith(("_bias", "_logits")):
             yield spec, np.zeros(spec.shape, np.float32)
         else:
-            scale = std * (2 * len(config.layers)) ** -0.5 if spec.name.endswith((".o", "down")) else std
+            scale = _STD * (2 * len(config.layers)) ** -0.5 if spec.name.endswith(_INTO_RESIDUAL) else _STD
             yield spec, rng.standard_normal(spec.shape, np.float32) * np.float32(scale)

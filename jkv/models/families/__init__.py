@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jkv.errors import ModelError
-from jkv.models.checkpoints.tensors import AnyPath, read_json
+from jkv.models.checkpoints.storage import AnyPath, read_json
 from jkv.models.families import (
     deepseek,
     falcon,

@@ -1,5 +1,6 @@
 """What the families with experts share: their sizes, and the usual ways of storing them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jkv.models.families.base import MLP, Form
@@ -13,6 +14,12 @@ def read_router(
     """`count_keys` are the family's names for the number of experts. `rest` are fields of the result."""
     experts = fields.size(fields.spelling(*count_keys), most=MAX_EXPERTS)
     return RouterSpec(experts=experts, active=fields.size(active_key, most=experts), **rest)
+
+
+def qwen_sparse_layers(fields: Fields) -> Callable[[int], bool]:
+    """Says whether the layer at an index has experts."""
+    step, dense = fields.size("decoder_sparse_step", 1), fields.numbers("mlp_only_layers", [])
+    return lambda index: index not in dense and (index + 1) % step == 0
 
 
 def one_tensor_each(module: str, *matrices: str, **others: str) -> Form:

@@ -6,7 +6,7 @@ from typing import Any
 from jkv.models.families import experts, llama
 from jkv.models.families.base import ATTENTION, MLP, Form
 from jkv.models.families.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
-from jkv.models.families.wrappers import wrappable
+from jkv.models.families.wrappers import without_mrope, wrappable
 from jkv.models.spec import ExpertsSpec, LayerSpec, RecurrentSpec
 
 _MOST_TAPS = 16  # A snapshot needs this many inputs before it, and may be only a page into its sequence.
@@ -17,9 +17,8 @@ def _read_layers(fields: Fields, kv_heads: int) -> dict[str, Any]:
     fields.choice("hidden_act", ("silu", "swish"), "silu")
     layer = llama.read_layer(fields, kv_heads=kv_heads, head_dim=256)
     layer = replace(layer, norm=replace(layer.norm, offset=1.0))
-    # Text has one position on all three axes of M-RoPE, which makes it plain RoPE.
     table = fields.rope_table(partial_rotary_factor=0.25).values
-    rope, context = Fields({key: value for key, value in table.items() if not key.startswith("mrope_")}).rope(
+    rope, context = Fields(without_mrope(table)).rope(
         layer.attention.head_dim, fields.size("max_position_embeddings", 32_768), partial=True
     )
     biases = ATTENTION * fields.flag("attention_bias", False)
@@ -57,11 +56,10 @@ def _read_moe(fields: Fields) -> dict[str, Any]:
 
 
 def _read_next(fields: Fields) -> dict[str, Any]:
-    step, dense = fields.size("decoder_sparse_step", 1), fields.numbers("mlp_only_layers", [])
     return llama.with_experts(
         _read_layers(fields, kv_heads=2),
         _read_experts(fields, fields.flag("norm_topk_prob", True)),
-        lambda index: index not in dense and (index + 1) % step == 0,
+        experts.qwen_sparse_layers(fields),
     )
 
 

@@ -17,11 +17,10 @@ def _read(fields: Fields) -> dict[str, Any]:
     router = experts.read_router(
         fields, "num_experts", "num_local_experts", normalized=fields.flag("norm_topk_prob", False)
     )
-    step, dense = fields.size("decoder_sparse_step", 1), fields.numbers("mlp_only_layers", [])
     return llama.with_experts(
         llama.read_llama_like(fields, layer, context=32_768, window=window),
         ExpertsSpec(router, llama.read_mlp(fields, "moe_intermediate_size")),
-        lambda index: index not in dense and (index + 1) % step == 0,
+        experts.qwen_sparse_layers(fields),
     )
 
 

@@ -1,6 +1,6 @@
 """Multimodal models, of which jkv loads the text model alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -42,12 +42,16 @@ def _mistral3(text: Values) -> Values:
     return text
 
 
-def _qwen3_vl(text: Values, **fixed: Any) -> Values:
+def without_mrope(table: Mapping[str, Any]) -> Values:
     """Text has one position on all three axes of M-RoPE, which makes it plain RoPE."""
+    return {name: value for name, value in table.items() if not name.startswith("mrope_")}
+
+
+def _qwen3_vl(text: Values, **fixed: Any) -> Values:
     text = {"rope_theta": 5e5, "max_position_embeddings": 128_000} | text
     for key in ("rope_parameters", "rope_scaling"):
         if table := Fields(text).table(key).values:
-            text[key] = {name: value for name, value in table.items() if not name.startswith("mrope_")}
+            text[key] = without_mrope(table)
     return text | fixed | {"use_sliding_window": False}
 
 

@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 
+from jkv.processes import start_module
 from jkv.server.process import engine_main
 
 _POLL_SECONDS = 0.02
@@ -16,11 +16,11 @@ class Child:
     """Starts the process, which talks on `channel`. Only the event loop's thread may use it."""
 
     def __init__(self, channel: socket.socket, *, in_group: bool) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", engine_main.__name__, str(channel.fileno())],
+        self._process = start_module(
+            engine_main.__name__,
+            str(channel.fileno()),
             pass_fds=[channel.fileno()],
             stdin=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self.pid, self._in_group = self._process.pid, in_group
         self._stopped_by: str | None = None

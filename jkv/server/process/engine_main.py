@@ -1,7 +1,6 @@
 """The main program of the engine's process. It only runs the step loop, so no caller can delay a step."""
 
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -20,6 +19,7 @@ from jkv.errors import Error
 from jkv.frontend.backend import ThreadBackend
 from jkv.messages import Core, Event
 from jkv.options import EngineOptions
+from jkv.processes import end_with_parent
 from jkv.server.options import ServerOptions
 from jkv.server.process.devices import take_devices
 from jkv.server.process.link import BlockingLink
@@ -31,7 +31,6 @@ CLOSE_SECONDS = 16
 # How soon a busy thread must hand over the GIL. The event loop and the step loop let go of it at each system
 # call, so with Python's 5 ms, one busy thread would slow them many times over.
 SWITCH_SECONDS = 0.0002
-_PR_SET_PDEATHSIG = 1
 
 Loader = Callable[[str, EngineOptions], Core]
 
@@ -159,8 +158,7 @@ def _exit_with_parent(link: BlockingLink, serving: threading.Event) -> None:
     """Makes this process end when the server's does. Signals are left to the server, which drains first."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":  # works even if this process is stuck
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
 
     def watch() -> None:
         select.select([link.socket], [], [])  # Before "ready", only a hang-up makes it readable.

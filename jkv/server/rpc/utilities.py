@@ -1,14 +1,17 @@
 """The gRPC calls that return no generated text: tokenizing, aborts, pins, facts and traces."""
 
 import asyncio
+import os
 import tempfile
 import time
 from concurrent.futures import Future
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from jkv.errors import Error, InvalidRequest, Overloaded
-from jkv.params import MAX_SAMPLES
+from jkv.options import EngineOptions
+from jkv.params import MAX_BEAM_WIDTH, MAX_SAMPLES
 from jkv.protocol import limits
 from jkv.server.rpc.calls import Calls, Context, rpc
 from jkv.server.visits import Visit
@@ -79,14 +82,14 @@ class UtilityCalls(Calls):
             has_chat_template=described["has_chat_template"],
             device=info.device,
             kernels=info.kernels,
-            options={k: described["options"][k] for k, value in info.options if not isinstance(value, Path)},
+            options=_without_paths(info.options, described["options"]),
             version=next((each.version for each in metadata.distributions(name="jkv")), "unknown"),
             limits=pb.Limits(
                 max_message_bytes=limits.MAX_MESSAGE_BYTES,
                 max_requests=min(gateway.options.max_requests, visit.key.max_sequences or 2**30),
                 batch_window=self.batch_window,
                 max_samples=MAX_SAMPLES,
-                max_beam_width=info.max_beam_width,
+                max_beam_width=MAX_BEAM_WIDTH,
             ),
         )
 
@@ -111,3 +114,12 @@ class UtilityCalls(Calls):
         self._trace = self.gateway.backend.profile(Path(folder), request.seconds)
         await asyncio.wrap_future(self._trace)
         return pb.ProfileResponse(path=folder)
+
+
+def _without_paths(options: EngineOptions, described: dict[str, Any]) -> dict[str, Any]:
+    """A model in a folder goes by the folder's own name."""
+    shown = {name: described[name] for name, value in options if not isinstance(value, Path)}
+    for name in ("adapter", "speculative_model"):
+        if shown[name] and os.path.exists(os.path.expanduser(shown[name])):
+            shown[name] = Path(shown[name]).name
+    return shown

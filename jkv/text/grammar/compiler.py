@@ -139,6 +139,5 @@ def brief(message: str) -> str:
     message = re.sub("oneOf constraints are not supported.*", _ONE_OF, message)
     message = message.replace("<non-verbose/>", "").replace("NoExtensionBias", "no output can match it")
     message = " ".join(re.split(r"\n\s*\d+ \| ", message)[0].split())
-    return (
-        message if len(message) <= 400 else f"{message[:150]} ... {message[-250:]}"
-    )  # the reason comes last
+    # The reason comes last.
+    return message if len(message) <= 400 else f"{message[:150]} ... {message[-250:]}"

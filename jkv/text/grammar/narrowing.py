@@ -25,7 +25,7 @@ _REPEATED = (
 )
 _SIMPLE_REGEX = rf"^\^?({_REPEATED}|\||\(({_REPEATED}|\|)*\)[*+?]?)*\$?$"
 
-# llguidance enforces these, but for the last, which is standard and so must be refused.
+# llguidance enforces all but uri-template, which it refuses. Dropping that would allow invalid values.
 _KEPT_FORMATS = {
     *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
     "uri-template",
@@ -139,9 +139,8 @@ class _Narrowing:
             return {"$ref": reference}
         if (definition := target(reference, self._root)) is None:
             raise _ForeignReference
-        if self._allows_nothing(
-            definition
-        ):  # llguidance refuses such a definition, even in an optional place
+        # llguidance refuses such a definition, even in an optional place.
+        if self._allows_nothing(definition):
             self._changed = True
             return {"anyOf": [False]}
         if (key := json.dumps([reference, also])) not in self._names:
@@ -168,9 +167,8 @@ class _Narrowing:
         context = {key: value for key, value in node.items() if key not in ("oneOf", "$ref")}
         exclusive, tagged = [], list[Json]()
         match node:
-            case {
-                "discriminator": {"propertyName": str(tag)}
-            }:  # pydantic needs the tag, even one with a default
+            # pydantic needs the tag, even one with a default.
+            case {"discriminator": {"propertyName": str(tag)}}:
                 tagged.append({"required": [tag]})
         for index, branch in enumerate(branches):
             limits = list(tagged)

@@ -6,7 +6,6 @@ import itertools
 import os
 import queue
 import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 
 from jkv.errors import Error, InvalidRequest, Overloaded, Unavailable
+from jkv.processes import start_module
 from jkv.text.grammar.compiler import Vocabulary
 from jkv.text.tokenizer import Tokenizer
 
@@ -156,12 +156,12 @@ def _worker() -> Iterator[Connection]:
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "jkv.text.grammar.worker", str(theirs.fileno())],
+            process = start_module(
+                "jkv.text.grammar.worker",
+                str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 # Ctrl-C is for the parent to handle. In a new session, Linux would ignore its niceness.
                 process_group=0,
             )

@@ -5,7 +5,6 @@ trial off. Out go `(ticket, verdict)`, which is the grammar's size in bytes or a
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import resource
@@ -21,10 +20,10 @@ from typing import NamedTuple
 from llguidance import LLTokenizer
 
 from jkv.errors import Error, InvalidRequest, Overloaded
+from jkv.processes import end_with_parent
 from jkv.text.grammar import trial
 from jkv.text.grammar.compiler import Vocabulary
 
-_PR_SET_PDEATHSIG = 1
 _QUICK_SECONDS = 0.25
 _EACH_OWNER = 2  # trials in one lane, so that one caller's slow grammars leave room for the others'
 # A trial that outlasts the usual ones is made nicer, so that it leaves them and the engine the cores.
@@ -184,7 +183,7 @@ def _reap(pid: int, pipe: Connection) -> int:
 
 def _confine(worker: int, lane: _Lane, memory: int) -> None:
     """Makes this process end with the worker, or when it takes too much memory or its timer runs out."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     if os.getppid() != worker:
         os._exit(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash here is an answer, and does not belong in the log

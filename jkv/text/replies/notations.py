@@ -185,9 +185,8 @@ class GemmaNotation:
         if properties is not None and all(re.fullmatch(r"[\w.-]+", key) for key, _, _ in properties):
             members = [
                 (f"{quoted(key + ':')} {self._value(lark, own, root, levels - 1)}", required)
-                for key, own, required in sorted(
-                    properties, key=lambda each: each[0].lower()
-                )  # as in prompts
+                # In the order that prompts have them.
+                for key, own, required in sorted(properties, key=lambda each: each[0].lower())
             ]
             return f'"{{" {lark.members(members, quoted(","))} "}}"'
         is_list = keywords(schema) == {"type", "items"} and schema["type"] == "array"

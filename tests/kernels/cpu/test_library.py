@@ -103,6 +103,12 @@ def test_threads_follow_affinity_and_quota(files, threads, tmp_path, monkeypatch
     assert library.thread_count(tmp_path) == 9
 
 
+def test_flags_with_an_open_quote_are_named(monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-DX='a")
+    with pytest.raises(build.BuildError, match="CXXFLAGS"):
+        build.build()
+
+
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1000"])
 def test_a_bad_thread_count_is_refused(value, monkeypatch):
     monkeypatch.setenv("JKV_NUM_THREADS", value)

@@ -227,7 +227,7 @@ def test_a_hub_blob_is_known_by_its_name_until_it_is_written_to(tmp_path, folder
     link.symlink_to(f"../blobs/{blob.name}")
     with monkeypatch.context() as patch:
         patch.setattr(
-            "jkv.models.checkpoints.checkpoint.opened", lambda file: pytest.fail("the weights were read")
+            "jkv.models.checkpoints.digests.opened", lambda file: pytest.fail("the weights were read")
         )
         assert Checkpoint.open(folder).fingerprint() == hashed
     blob.write_bytes(blob.read_bytes()[:-1] + b"x")
