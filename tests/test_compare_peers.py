@@ -73,3 +73,14 @@ def test_only_a_report_of_this_version_is_read(text, tmp_path):
     (tmp_path / "report.json").write_text(text)
     with pytest.raises(SystemExit, match="version 2"):
         read_report(tmp_path / "report.json")
+
+
+def test_llama_cpp_s_speed_is_read_by_the_name_of_its_column(tmp_path):
+    program = tmp_path / "llama-batched-bench"
+    program.write_text(
+        "#!/bin/sh\necho loading\nprintf '| S_TG t/s | S_PP t/s |\\n|--|--|\\n| 1.5 | 20 |\\n'"
+    )
+    program.chmod(0o700)
+    peer = LlamaCpp(tmp_path, "{}")
+    speeds = [peer.speed(ROWS[name], peer.settings(ROWS[name])[0]) for name in ("decode-1", "prefill")]
+    assert speeds == [1.5, 20]
