@@ -85,8 +85,11 @@ def _answer(function: Callable[..., Any], *inputs: Any) -> bytes:
 if __name__ == "__main__":
     os.nice(5)
     gc.disable()  # it would walk a body's lists again and again while they are made
-    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+    with (
+        contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError),
+        open(1, "wb", closefd=False) as answers,  # sys.stdout is unbuffered, and so may write only a part
+    ):
         while True:
-            sys.stdout.buffer.write(_answer(*pickle.load(sys.stdin.buffer)))
-            sys.stdout.buffer.flush()
+            answers.write(_answer(*pickle.load(sys.stdin.buffer)))
+            answers.flush()
             gc.collect(1)

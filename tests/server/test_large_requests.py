@@ -2,13 +2,17 @@
 
 import asyncio
 import json
+import os
+import pickle
 import signal
+import subprocess
 import threading
 
 import grpc
 import pytest
 
 from jkv import InvalidRequest, Overloaded
+from jkv.processes import start_module
 from jkv.protocol.limits import MAX_VALUES
 from jkv.protocol.openai_requests import COMPLETIONS
 from jkv.server import bodies, http_encoding, pacing
@@ -158,3 +162,14 @@ def test_the_parsing_process_is_reused_and_ends_with_its_caller():
             assert process.wait(60) == -signal.SIGKILL
 
     asyncio.run(scenario())
+
+
+def test_a_worker_that_is_stopped_while_it_writes_still_sends_its_whole_answer():
+    with start_module("jkv.server.workers", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        pickle.dump((bytes, 10**6), worker.stdin)
+        worker.stdin.close()
+        worker.stdout.peek()  # The answer is far larger than the pipe, so the worker is now inside its write.
+        worker.send_signal(signal.SIGSTOP)
+        os.waitpid(worker.pid, os.WUNTRACED)
+        worker.send_signal(signal.SIGCONT)
+        assert pickle.load(worker.stdout) == bytes(10**6)

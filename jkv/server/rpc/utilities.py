@@ -120,6 +120,6 @@ def _without_paths(options: EngineOptions, described: dict[str, Any]) -> dict[st
     """A model in a folder goes by the folder's own name."""
     shown = {name: described[name] for name, value in options if not isinstance(value, Path)}
     for name in ("adapter", "speculative_model"):
-        if shown[name] and os.path.exists(os.path.expanduser(shown[name])):
-            shown[name] = Path(shown[name]).name
+        if (model := shown[name]) and ("://" in model or model[0] in "/~." or os.path.exists(model)):
+            shown[name] = Path(model).absolute().name
     return shown
