@@ -89,12 +89,11 @@ def compare(sides: dict[str, TimedEngine], work: list[tuple[str, list, int]]) ->
             runs[kind, name].append(counts(side) - before[name])
     for kind, name in itertools.product(dict.fromkeys(kind for kind, _ in runs), list(sides)[1:]):
         pairs = np.stack([runs[kind, name], runs[kind, "plain"]], 1)
-        _, made, drafted, accepted = pairs[:, 0].sum(0)
+        _, _, drafted, accepted = pairs[:, 0].sum(0)
         yield {
             "work": kind,
             "proposer": name,
             "acceptance": accepted / max(drafted, 1),
-            "tokens a step": made / (made - accepted),
             "speed-up": speed_up(pairs),
             "standard error": np.std([speed_up(rng.choice(pairs, len(pairs))) for _ in range(1000)]),
         }
