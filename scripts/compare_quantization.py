@@ -6,7 +6,6 @@ Any long text does; WikiText-2 is at huggingface.co/datasets/Salesforce/wikitext
 second half of each window, as llama-perplexity does. A GGUF file's bytes include its tokenizer.
 """
 
-import argparse
 import json
 import math
 import re
@@ -17,8 +16,9 @@ from pathlib import Path
 import jkv
 from jkv.bench.perplexity import read_windows
 from jkv.kernels.cpu.library import thread_count
-from jkv.options import DEFAULT_MODEL, EngineOptions
+from jkv.options import EngineOptions
 from jkv.planning.report import plan
+from scripts.experiments import command_line
 
 CONTEXT = 512
 
@@ -43,8 +43,7 @@ def engine(model: str, weights: str, text: Path, windows: int) -> dict[str, obje
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser = command_line(__doc__)
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "README.md")
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument(

@@ -18,7 +18,6 @@ from pallas_kernels import gpu, mma
 from pallas_kernels.experts.tiles import Tiles
 from pallas_kernels.matmul.gpu_mma import MmaPacked
 from pallas_kernels.matmul.gpu_weights import GpuWeights
-from pallas_kernels.mma import widen
 
 _OUTPUTS = MmaPacked.panel  # of a program
 _PLAIN_DEPTH = 64  # a step's inputs, where the weights are a plain array: more would overflow an L4
@@ -71,7 +70,7 @@ def _apply(x: Array, tiles: Tiles, weights: Array | GpuWeights, instructions: mm
                 return packed.unpack(staged, 0, mask, lhs)
             if staged[0].dtype == jnp.bfloat16:
                 return plgpu.load(staged[0], layout=lhs)
-            return widen(plgpu.load(staged[0], layout=lhs, optimized=False)).astype(jnp.bfloat16)
+            return mma.widen(plgpu.load(staged[0], layout=lhs, optimized=False)).astype(jnp.bfloat16)
 
         def add_step(step: Array, sums: Array) -> Array:
             future, stage = step + _STAGES - 1, lax.rem(step, _STAGES)
