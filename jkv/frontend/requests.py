@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jkv.errors import InvalidRequest
@@ -47,8 +47,10 @@ class RequestBuilder:
     ) -> Request:
         """Like `build`, but the caller must run the grammar's trial. An engine refuses an untried one."""
         check_params_and_priority(params, priority)
-        if not isinstance(owner, Hashable):
-            raise InvalidRequest(f"owner must be a string, not a {type(owner).__name__}")
+        try:
+            hash(owner)
+        except TypeError:
+            raise InvalidRequest(f"owner must be a string, not a {type(owner).__name__}") from None
         params = SamplingParams() if params is None else params
         self._check_params(params)
         token_ids, truncated_tokens, reply = self.prompts.encode(prompt, params)

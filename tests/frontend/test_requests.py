@@ -77,9 +77,10 @@ def test_extreme_values_reach_the_engine_in_range(builder):
     assert (params.top_k, params.seed) == (0, 5)
 
 
-def test_an_owner_that_the_scheduler_cannot_look_up_is_refused(builder):
-    with pytest.raises(InvalidRequest, match="owner must be a string, not a list"):
-        builder.build("a", owner=["acme"])
+@pytest.mark.parametrize(("owner", "kind"), [(["acme"], "list"), (("acme", []), "tuple")])
+def test_an_owner_that_the_scheduler_cannot_look_up_is_refused(builder, owner, kind):
+    with pytest.raises(InvalidRequest, match=f"owner must be a string, not a {kind}"):
+        builder.build("a", owner=owner)
 
 
 def test_stop_tokens(builder):
