@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from jkv.errors import InvalidConfig
 from jkv.models.merging import why_heads_cannot_merge
 from jkv.models.spec import AttentionSpec, ModelConfig
-from jkv.uptrain.subspace import Subspaces, cheapest_groups, pair_costs
+from jkv.uptrain.subspace import Maps, Subspaces, cheapest_groups, pair_costs
 
 if TYPE_CHECKING:
     from jkv.uptrain.calibration import LayerStatistics
 
 Method = Literal["fit", "mean", "first", "random"]
-
-
-class _Maps(NamedTuple):
-    """A group stores sum_j encode[j] @ x_j, and head j reads decode[j] @ that. Both are [heads, dim, dim]."""
-
-    encode: np.ndarray
-    decode: np.ndarray
 
 
 def with_kv_heads(config: ModelConfig, kv_heads: int) -> ModelConfig:
@@ -96,7 +89,7 @@ class _Layer:
             groups = cheapest_groups(
                 pair_costs(keys, self.heads) + pair_costs([values], self.heads), len(groups)
             )
-        value_maps = _Maps(*(maps[0] for maps in _solve(values, groups)))
+        value_maps = Maps(*(maps[0] for maps in _solve(values, groups)))
         return self._fold(groups, self._key_maps(turning, still, groups), value_maps, statistics.values.mean)
 
     def _key_problems(self, statistics: LayerStatistics) -> tuple[Subspaces | None, Subspaces | None]:
@@ -134,7 +127,7 @@ class _Layer:
             moment = moment + np.multiply.outer(mean, mean)
         return Subspaces(moment[None], (out @ out.swapaxes(-1, -2)).sum(axis=1)[None])
 
-    def _key_maps(self, turning: Subspaces | None, still: Subspaces | None, groups: np.ndarray) -> _Maps:
+    def _key_maps(self, turning: Subspaces | None, still: Subspaces | None, groups: np.ndarray) -> Maps:
         maps = np.zeros((2, self.heads, self.dim, self.dim))
         if turning:
             # A norm between the projection and RoPE lets only changes of sign through unaltered.
@@ -148,16 +141,16 @@ class _Layer:
             size = np.linalg.norm(self._by_head(self.weights["k"]), axis=(1, 2)) + 1e-30
             for group in groups:
                 maps[0, group] *= (size[group].mean() / size[group])[:, None, None]
-        return _Maps(*maps)
+        return Maps(*maps)
 
     def _fold(
-        self, groups: np.ndarray, keys: _Maps, values: _Maps, value_mean: np.ndarray
+        self, groups: np.ndarray, keys: Maps, values: Maps, value_mean: np.ndarray
     ) -> dict[str, np.ndarray]:
-        def encoded(maps: _Maps, x: np.ndarray) -> np.ndarray:
+        def encoded(maps: Maps, x: np.ndarray) -> np.ndarray:
             merged = (maps.encode @ self._by_head(x.reshape(len(x), -1)))[groups].sum(axis=1)
             return merged.reshape(-1, *x.shape[1:])
 
-        def decoding(maps: _Maps, x: np.ndarray) -> np.ndarray:
+        def decoding(maps: Maps, x: np.ndarray) -> np.ndarray:
             """Rows that belong to query heads, now reading the shared head, in the groups' order."""
             rows = x.reshape(self.heads, len(x) // (self.heads * self.dim), self.dim, -1)
             return (maps.decode.swapaxes(1, 2)[:, None] @ rows)[groups].reshape(x.shape)

@@ -7,7 +7,7 @@ components are the latent. Every error is weighted by what it would do to the la
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh
@@ -16,17 +16,10 @@ from jkv.models.families import config_from_dict, config_to_dict
 from jkv.models.families.latent import marked
 from jkv.models.spec import AttentionSpec, ModelConfig
 from jkv.uptrain.calibration import LatentStatistics, outer
-from jkv.uptrain.subspace import RIDGE, ridged
+from jkv.uptrain.subspace import RIDGE, Maps, ridged
 
 # Added to each channel's variance, as a share of it. Directions that the text never took then still count.
 _NOISE = 1e-4
-
-
-class Maps(NamedTuple):
-    """The cache holds `encode @ x`, and `decode` times that stands for x."""
-
-    encode: np.ndarray
-    decode: np.ndarray
 
 
 def to_latent(

@@ -7,10 +7,18 @@ spans the top principal components of the stacked metric_j^(1/2) x_j.
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 RIDGE = 1e-7  # relative; about the noise of statistics taken in float32
+
+
+class Maps(NamedTuple):
+    """The cache holds `encode @ x`, and `decode` times that stands for x. Merged heads have a pair each."""
+
+    encode: np.ndarray
+    decode: np.ndarray
 
 
 def _adjoint(x: np.ndarray) -> np.ndarray:
