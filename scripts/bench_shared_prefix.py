@@ -15,10 +15,11 @@ def decode(args: argparse.Namespace) -> Rows:
     """Milliseconds a step, with each sequence reading the prefix for itself and with the engine's choice."""
     stepper = Stepper(args.model, warm=False, max_num_seqs=64, max_num_batched_tokens=64)
     text = random_tokens(2048, random.Random(0))
+    tokens = 6 * args.rounds + 64  # a round takes six steps, and no sequence may end before the last
     for seqs, prefix in ((64, 2048), (32, 2048), (64, 1024), (32, 1536), (64, 768)):
-        if prefix + 121 > stepper.engine.info.max_model_len:
+        if prefix + tokens >= stepper.engine.info.max_model_len:
             continue
-        requests = [stepper.add([*text[:prefix], 20 + seq], 120) for seq in range(seqs)]
+        requests = [stepper.add([*text[:prefix], 20 + seq], tokens) for seq in range(seqs)]
         yield {"sequences": seqs, "prefix": prefix} | _in_turns(stepper, seqs, rounds=args.rounds, steps=2)
         for request in requests:
             stepper.engine.abort(request)
